@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --constraint constraints.txt
+STUBS ?= .
+
+.PHONY: install serve test lint format stubs
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable '.[generator]'
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(PIP) --editable '.[generator,dev]'
+	touch $@
+
+# make serve ARGS="HuggingFaceTB/SmolLM2-360M-Instruct --port 8080"
+serve: install
+	exec $(BIN)/lockstep serve $(ARGS)
+
+test: .venv/.installed-dev
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS="$$fresh" && \
+	  diff -r -x __init__.py -x __pycache__ "$$fresh/lockstep/v1" lockstep/v1 || \
+	  { echo "The stubs in lockstep/v1 are stale: run make stubs."; exit 1; }
+
+format: .venv/.installed-dev
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+stubs: .venv/.installed-dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos \
+	  --python_out=$(STUBS) --grpc_python_out=$(STUBS) \
+	  --mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) protos/lockstep/v1/*.proto

@@ -1,0 +1,1 @@
+"""The gateway: the OpenAI API over the Lockstep client."""

@@ -1,0 +1,1 @@
+"""The generator service: ids in, ids and logprobs out."""

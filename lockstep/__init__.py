@@ -1,0 +1,1 @@
+"""Lockstep: tokens and logprobs that depend on the request alone."""

@@ -1,0 +1,195 @@
+"""Every flag, once. Each is also a `LOCKSTEP_*` variable; the flag wins."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any, Literal, TypeVar
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PORTS = {"serve": 8000, "gateway": 8000, "tokenizer": 50051, "generator": 50052}
+MAX_GUESSES = 32
+
+T = TypeVar("T")
+
+
+def _integer(low: int, high: int = 2**31 - 1) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not re.fullmatch(r"[0-9]{1,12}", text) or not low <= int(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text!r} is not an integer from {low} to {high}")
+        return int(text)
+
+    return parse
+
+
+def _matching(pattern: str, wanted: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise argparse.ArgumentTypeError(f"{text!r} is not {wanted}")
+        return text
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    return _matching("|".join(choices), "one of " + ", ".join(choices))
+
+
+def _switch(text: str) -> bool:
+    return _one_of("1", "true", "yes", "0", "false", "no")(text.lower()) in ("1", "true", "yes")
+
+
+def _speculate(text: str) -> str | int:
+    _matching("auto|off|[0-9]+", "auto, off or a number of guesses")(text)
+    return _integer(0, MAX_GUESSES)(text) if text.isdigit() else text
+
+
+_count = _integer(1)
+_port = _integer(1, 65535)
+_address = _matching(r"\S+:[0-9]+", "HOST:PORT")
+
+
+def _flag(default: T, parse: Callable[[str], Any], commands: str, meaning: str) -> T:
+    """A setting that the named commands take. `serve` takes those of the services it starts."""
+    return field(
+        default=default, metadata={"parse": parse, "commands": commands.split(), "help": meaning}
+    )
+
+
+_MODEL_USERS = "serve tokenizer generator"
+_TOKENIZER = "serve tokenizer"
+_GENERATOR = "serve generator"
+_GATEWAY = "serve gateway"
+_ALL = "serve tokenizer generator gateway"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a command was told. Fields that it does not take keep their defaults."""
+
+    model: str = _flag("", str, _MODEL_USERS, "a Hugging Face name or a folder")
+    revision: str | None = _flag(None, str, _MODEL_USERS, "the model's branch, tag or commit")
+    host: str = _flag("127.0.0.1", str, _ALL, "the address to listen on")
+    port: int = _flag(DEFAULT_PORTS["serve"], _port, _ALL, "the port to listen on")
+    tokenizer_port: int | None = _flag(None, _port, "serve", "its gRPC port; unset: a free one")
+    generator_port: int | None = _flag(None, _port, "serve", "its gRPC port; unset: a free one")
+    log_level: str = _flag(
+        "info", _one_of("debug", "info", "warning", "error"), _ALL, "debug, info, warning or error"
+    )
+
+    chat_template: str | None = _flag(
+        None, str, _TOKENIZER, "a Jinja file, or its text, in place of the model's template"
+    )
+    trust_message_tokens: bool = _flag(
+        False, _switch, _TOKENIZER, "read a special token's text in a chat message as that token"
+    )
+    max_stop_strings: int = _flag(32, _count, _TOKENIZER, "the most stop strings in a request")
+    max_stop_length: int = _flag(1024, _count, _TOKENIZER, "the most characters in a stop string")
+
+    draft: str | None = _flag(None, str, _GENERATOR, "the draft model: a name or a folder")
+    draft_revision: str | None = _flag(None, str, _GENERATOR, "the draft's branch, tag or commit")
+    speculate: Literal["auto", "off"] | int = _flag(
+        "auto", _speculate, _GENERATOR, "auto, off, or always this many guesses a step"
+    )
+    device: str = _flag(
+        "auto",
+        _matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu or cuda[:N]"),
+        _GENERATOR,
+        "the backend: auto or cpu",
+    )
+    dtype: str = _flag(
+        "auto",
+        _one_of("auto", "bfloat16", "float16", "float32"),
+        _GENERATOR,
+        "how weights are held: auto (as stored), bfloat16, float16 or float32",
+    )
+    threads: int | None = _flag(
+        None, _integer(1, 1024), _GENERATOR, "threads for CPU kernels; unset: one a core"
+    )
+    max_model_len: int | None = _flag(
+        None, _count, _GENERATOR, "the most tokens in a sequence; unset: the model's context"
+    )
+    max_num_seqs: int = _flag(256, _count, _GENERATOR, "the most sequences that run at once")
+    max_num_batched_tokens: int = _flag(256, _count, _GENERATOR, "the most tokens in one step")
+    kv_cache_tokens: int | None = _flag(
+        None, _count, _GENERATOR, "the KV cache's size; unset: from free memory"
+    )
+    no_prefix_cache: bool = _flag(False, _switch, _GENERATOR, "never reuse a computed prefix")
+    max_logprobs: int = _flag(
+        20, _integer(0, 1024), _GENERATOR, "the most alternatives for a token"
+    )
+    max_logit_bias: int = _flag(
+        1024, _count, _GENERATOR, "the most entries in logit_bias, and in stop_token_ids"
+    )
+    max_waiting: int = _flag(4096, _count, _GENERATOR, "the most sequences that wait to run")
+
+    tokenizer: str = _flag("127.0.0.1:50051", _address, "gateway", "the tokenizer's HOST:PORT")
+    generator: str = _flag("127.0.0.1:50052", _address, "gateway", "the generator's HOST:PORT")
+    served_model_name: str | None = _flag(
+        None, str, _GATEWAY, "the model's name in the API; unset: MODEL"
+    )
+    logprobs_mode: Literal["raw", "processed"] = _flag(
+        "raw", _one_of("raw", "processed"), _GATEWAY, "a request's default: raw or processed"
+    )
+    max_body_bytes: int = _flag(16 * 2**20, _count, _GATEWAY, "the largest request body")
+    max_json_depth: int = _flag(64, _count, _GATEWAY, "the deepest nesting in a request body")
+    max_n: int = _flag(128, _count, _GATEWAY, "the largest n")
+    max_request_sequences: int = _flag(
+        1024, _count, _GATEWAY, "the most sequences (prompts times n) in a request"
+    )
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def variable_name(setting: str) -> str:
+    return "LOCKSTEP_" + setting.upper()
+
+
+def settings_of(command: str) -> list[Field[Any]]:
+    return [each for each in fields(Settings) if command in each.metadata["commands"]]
+
+
+def parse_settings(
+    command: str, argv: Sequence[str] | None = None, environ: Mapping[str, str] = os.environ
+) -> Settings:
+    """Read a command's flags and variables. A wrong one ends the process with its usage."""
+    parser = argparse.ArgumentParser(
+        prog=f"lockstep {command}",
+        usage="%(prog)s [options]" if command == "gateway" else "%(prog)s [MODEL] [options]",
+        epilog="Each option is also a variable: --log-level is LOCKSTEP_LOG_LEVEL.",
+        allow_abbrev=False,
+    )
+    values: dict[str, Any] = {"port": DEFAULT_PORTS[command]}
+    for setting in settings_of(command):
+        _add_argument(parser, setting, values.get(setting.name, setting.default))
+    given = {name: it for name, it in vars(parser.parse_args(argv)).items() if it is not None}
+    for setting in settings_of(command):
+        variable = variable_name(setting.name)
+        if setting.name not in given and environ.get(variable):
+            try:
+                values[setting.name] = setting.metadata["parse"](environ[variable])
+            except argparse.ArgumentTypeError as error:
+                parser.error(f"{variable}: {error}")
+    values |= given
+    if command == "serve" and not values.get("model"):
+        values = {"draft": DEFAULT_DRAFT, **values, "model": DEFAULT_MODEL}
+    if command != "gateway" and not values.get("model"):
+        parser.error("give a MODEL: a Hugging Face name or a folder")
+    return Settings(**values)
+
+
+def _add_argument(parser: argparse.ArgumentParser, setting: Field[Any], default: object) -> None:
+    parse, meaning = setting.metadata["parse"], setting.metadata["help"]
+    if setting.name == "model":
+        parser.add_argument("model", metavar="MODEL", nargs="?", help=meaning)
+    elif parse is _switch:
+        parser.add_argument(
+            flag_name(setting.name), action="store_true", default=None, help=meaning
+        )
+    else:
+        shown = meaning if default is None else f"{meaning} (default: {default})"
+        parser.add_argument(flag_name(setting.name), type=parse, metavar="VALUE", help=shown)

@@ -1,0 +1,1 @@
+"""The tokenizer service: everything about text."""
