@@ -1,0 +1,29 @@
+"""`python -m lockstep_tokenizer MODEL`."""
+
+import os
+import sys
+
+from lockstep.settings import Settings
+from lockstep.startup import run_command
+
+
+def run(settings: Settings) -> None:
+    # transformers imports torch wherever it finds it: seconds, and hundreds of megabytes.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    # Texts are encoded one a call, so the library's thread pool would only spin.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # While a worker thread is busy, the event loop waits this long each time it wants the GIL.
+    sys.setswitchinterval(0.0005)
+
+    import uvloop
+
+    from lockstep.serving import serve_until_signalled
+    from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
+
+    service = TokenizerService.load(settings)
+    uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings.host, settings.port))
+
+
+if __name__ == "__main__":
+    run_command("tokenizer", run)
