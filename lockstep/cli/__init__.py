@@ -1,0 +1,46 @@
+"""The `lockstep` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from lockstep.cli.services import require_installed, service_command
+from lockstep.settings import Settings
+from lockstep.startup import run_command
+
+_COMMANDS = (
+    ("serve", "run all three services, supervised"),
+    ("tokenizer", "run the tokenizer service (gRPC)"),
+    ("generator", "run the generator service (gRPC)"),
+    ("gateway", "run the OpenAI-compatible gateway (HTTP)"),
+)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(
+        prog="lockstep",
+        description="An LLM server whose tokens and logprobs depend on the request alone.",
+        epilog="`lockstep COMMAND --help` lists a command's options.",
+    )
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, meaning in _COMMANDS:
+        commands.add_parser(name, help=meaning)
+    command, arguments = parser.parse_args(argv[:1]).command, argv[1:]
+    run = _serve if command == "serve" else partial(_become, command, arguments)
+    run_command(command, run, arguments)
+
+
+def _serve(settings: Settings) -> None:
+    # Imported late, with the hub's client and gRPC behind it, so that --help is quick.
+    from lockstep.cli.serve import serve
+
+    serve(settings)
+
+
+def _become(service: str, arguments: Sequence[str], _: Settings) -> None:
+    """Replace this process, so that signals and the exit status are the service's own."""
+    require_installed(service)
+    os.execv(sys.executable, [*service_command(service), *arguments])
