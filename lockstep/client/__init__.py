@@ -1,0 +1,35 @@
+"""Joins the tokenizer and the generator: encode, generate, detokenize."""
+
+from lockstep.client.async_client import AsyncClient
+from lockstep.client.inputs import Chat, Message, Options, Prompt
+from lockstep.client.results import (
+    Alternative,
+    Choice,
+    Completion,
+    Encoding,
+    Info,
+    Score,
+    Token,
+    Usage,
+)
+from lockstep.client.stream import AsyncStream
+from lockstep.client.sync_client import Client, Stream
+
+__all__ = [
+    "Alternative",
+    "AsyncClient",
+    "AsyncStream",
+    "Chat",
+    "Choice",
+    "Client",
+    "Completion",
+    "Encoding",
+    "Info",
+    "Message",
+    "Options",
+    "Prompt",
+    "Score",
+    "Stream",
+    "Token",
+    "Usage",
+]

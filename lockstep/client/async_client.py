@@ -1,0 +1,100 @@
+"""The client for asyncio programs."""
+
+from collections.abc import Sequence
+from typing import Self, Unpack
+from weakref import WeakSet
+
+from lockstep.client import checks
+from lockstep.client.inputs import Chat, Message, Options, Prompt
+from lockstep.client.results import Completion, Encoding, Info, Score
+from lockstep.client.scoring import continuation_score
+from lockstep.client.services import Services
+from lockstep.client.stream import AsyncStream
+from lockstep.client.tasks import together
+from lockstep.settings import Settings
+
+
+class AsyncClient:
+    """Talks to a tokenizer and a generator, each given as HOST:PORT, with no gateway between.
+
+    One client serves any number of tasks on one event loop. A request that fails raises a
+    `lockstep.errors.LockstepError`; cancelling a task frees its sequences.
+    """
+
+    def __init__(
+        self, tokenizer: str = Settings.tokenizer, generator: str = Settings.generator
+    ) -> None:
+        self._services = Services(tokenizer, generator)
+        self._streams = WeakSet[AsyncStream]()
+
+    async def generate(
+        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]
+    ) -> Completion:
+        """Continue a prompt, or each of several, `n` times."""
+        async with self.stream(prompt, **options) as stream:
+            return await stream.collect()
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        info: Info | None = None,
+        **options: Unpack[Options],
+    ) -> AsyncStream:
+        """The same as `generate`, in parts. Enter it with `async with`, then iterate.
+
+        With `info` from an earlier call, raises `MismatchError` if the fingerprint has changed.
+        """
+        stream = AsyncStream(self._services, prompt, options, info)
+        self._streams.add(stream)
+        return stream
+
+    async def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Completion:
+        """Answer a conversation. To stream, or to steer the template, use a `Chat` as a prompt."""
+        return await self.generate(Chat(messages), **options)
+
+    async def score(self, context: str, continuation: str, *, logprobs: int = 0) -> Score:
+        """How likely `continuation` is after `context`, with `logprobs` alternatives a token.
+
+        The two are encoded together; a token across the boundary belongs to the continuation.
+        """
+        text = checks.text("context", context) + checks.text("continuation", continuation)
+        with checks.renaming({"prompt": "context", "prompt_logprobs": "logprobs"}):
+            scored = await self.generate(text, max_tokens=0, prompt_logprobs=logprobs)
+        return continuation_score(scored, len(context), len(text))
+
+    async def encode(
+        self,
+        prompt: str | Chat,
+        *,
+        add_special_tokens: bool | None = None,
+        return_token_names: bool = False,
+    ) -> Encoding:
+        """The ids that `generate` would use for this prompt."""
+        return await self._services.encode(prompt, add_special_tokens, return_token_names)
+
+    async def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these ids."""
+        return await self._services.decode(checks.token_ids("ids", ids), skip_special_tokens)
+
+    async def info(self) -> Info:
+        """What the services run now. Raises `MismatchError` if their vocabularies differ."""
+        return await self._services.info()
+
+    async def check_health(self) -> None:
+        """Raise unless both services say that they are serving, and they match."""
+        services = self._services
+        await together([services.tokenizer.check_health(), services.generator.check_health()])
+        await services.info()
+
+    async def close(self) -> None:
+        """Disconnect. Requests still running raise `UnavailableError`."""
+        for stream in list(self._streams):
+            stream.close()
+        await self._services.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,74 @@
+"""What a caller passes in."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
+
+
+class Message(TypedDict):
+    role: str
+    content: str
+    name: NotRequired[str | None]
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt that the model's chat template writes."""
+
+    messages: Sequence[Message]
+    add_generation_prompt: bool | None = None
+    """Open the assistant's turn. None: unless `continue_final_message` is set."""
+    continue_final_message: bool = False
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    """Further variables for the template, as JSON values."""
+
+
+Prompt: TypeAlias = str | Sequence[int] | Chat
+"""A text, a chat, or ids, which are used as given."""
+
+
+class Options(TypedDict, total=False):
+    """How to generate. The names are OpenAI's and vLLM's; None is the same as leaving one out."""
+
+    n: int
+    """Samples of each prompt. Default: 1."""
+    seed: int | None
+    """Any signed 64-bit integer. Default: a random one, which the result reports."""
+    temperature: float
+    """Default: 1. 0 is greedy."""
+    top_k: int
+    """0 or -1: off."""
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+
+    max_tokens: int | None
+    """Default: until the context is full. 0 generates nothing."""
+    min_tokens: int
+    ignore_eos: bool
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
+
+    logprobs: int
+    """Alternatives for each generated token. Its own logprob and rank always come."""
+    prompt_logprobs: int | None
+    """Score the prompt, with this many alternatives for each token."""
+    logprobs_mode: Literal["raw", "processed"]
+    """The model's own distribution (default), or the one that was sampled from."""
+    echo: bool
+    """Return the prompt's text in `Choice.prompt_text`."""
+    add_special_tokens: bool | None
+    """Default: true for a text, false for a chat, whose template writes its own."""
+    skip_special_tokens: bool
+    """Default: true."""
+
+    speculate: bool
+    """False turns speculation off, which changes only the speed."""
+    cache_salt: str
+    """Requests share cached prefixes only when their salts are equal."""
+    request_id: str
+    """Appears in the generator's log."""

@@ -1,0 +1,126 @@
+"""What a caller gets back. Types made once a token are not frozen: that triples their cost."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(slots=True)
+class Alternative:
+    """One of the likeliest tokens at a position."""
+
+    id: int
+    text: str
+    """Distinct within its position: one whose string is taken is spelled `token_id:N`."""
+    data: bytes
+    logprob: float
+
+
+@dataclass(slots=True)
+class Token:
+    id: int
+    text: str
+    r"""Its slice of the text, or `bytes:\xe2\x80` where it is not whole UTF-8."""
+    data: bytes
+    """Its own bytes."""
+    offset: int
+    """Where its slice starts, in code points of prompt + completion."""
+    logprob: float
+    """A float32 value; -inf for probability zero."""
+    rank: int
+    """From 1. A prompt's first token, which nothing predicts, has rank 0 and logprob 0."""
+    drafted: bool
+    """Whether it was a guess that the target kept."""
+    alternatives: list[Alternative]
+    """Best first. They need not include the token itself."""
+
+
+@dataclass(slots=True)
+class Choice:
+    """One sample of one prompt or, in a stream, the next part of it."""
+
+    index: int
+    """The prompt's position times `n`, plus the sample's."""
+    text: str
+    tokens: list[Token]
+    finish_reason: Literal["stop", "length"] | None = None
+    """Set in a choice's last part."""
+    stop_reason: str | int | None = None
+    """The stop string or stop token that ended it."""
+    prompt_ids: list[int] = field(default_factory=list)
+    """This and the fields below are set in a choice's first part."""
+    prompt_text: str = ""
+    """Under `echo`."""
+    prompt_tokens: list[Token] = field(default_factory=list)
+    """Under `prompt_logprobs`."""
+
+    def extend(self, part: "Choice") -> None:
+        """Add the part that follows."""
+        self.text += part.text
+        self.tokens += part.tokens
+        self.finish_reason, self.stop_reason = part.finish_reason, part.stop_reason
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int
+    """Each prompt counts once, whatever `n` is."""
+    completion_tokens: int
+    cached_tokens: int
+    """Prompt tokens that were not computed again."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    choices: list[Choice]
+    usage: Usage
+    seed: int
+    """The same request with this seed gives the same bits, while the fingerprint is the same."""
+    system_fingerprint: str
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text
+
+
+@dataclass(frozen=True)
+class Score:
+    """How likely a continuation is."""
+
+    logprob: float
+    """The sum over `tokens`."""
+    is_greedy: bool
+    """Whether greedy decoding would have chosen each of them."""
+    tokens: list[Token]
+    system_fingerprint: str
+
+
+@dataclass(frozen=True)
+class Encoding:
+    ids: list[int]
+    offsets: list[int]
+    """Where each token starts in `text`."""
+    text: str
+    """The text as given, or as the chat template wrote it."""
+    token_names: list[str]
+    """Each id's entry in the vocabulary, if asked for."""
+
+
+@dataclass(frozen=True)
+class Info:
+    """What the two services run."""
+
+    model: str
+    draft_model: str | None
+    backend: str
+    vocab_size: int
+    max_model_len: int
+    max_logprobs: int
+    tokenizer_class: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """By role, such as "eos_token"."""
+    tokenizer_fingerprint: str
+    generator_fingerprint: str
+    system_fingerprint: str
+    """Changes when anything that decides ids, logprobs or text does."""

@@ -1,0 +1,178 @@
+"""The client for blocking programs: `AsyncClient` on an event loop in a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Sequence
+from typing import Any, Self, TypeVar, Unpack
+
+from lockstep.client.async_client import AsyncClient
+from lockstep.client.inputs import Chat, Message, Options, Prompt
+from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Usage
+from lockstep.client.services import CLOSED
+from lockstep.client.stream import AsyncStream
+from lockstep.errors import UnavailableError
+from lockstep.settings import Settings
+
+T = TypeVar("T")
+
+
+class _LoopThread:
+    def __init__(self) -> None:
+        self.stopped = False
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="lockstep", daemon=True)
+        self._thread.start()
+        # Held while work is handed over, so that none reaches a loop that will not run it.
+        self._handing_over = threading.Lock()
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        with self._handing_over:
+            if self.stopped:
+                coroutine.close()
+                raise UnavailableError(CLOSED)
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, this frees the sequences.
+
+    def stop(self) -> None:
+        with self._handing_over:
+            if self.stopped:
+                return
+            self.stopped = True
+        asyncio.run_coroutine_threadsafe(self._wait_for_other_tasks(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+    async def _wait_for_other_tasks(self) -> None:
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*others, return_exceptions=True)
+
+
+class Stream:
+    """The parts of a request's choices, as they are generated.
+
+    Entering it with `with` sends the request and raises a refusal. Leaving it cancels what is
+    unfinished. Choices interleave; each one's parts come in order.
+    """
+
+    def __init__(self, stream: AsyncStream, loop: _LoopThread) -> None:
+        self._stream = stream
+        self._loop = loop
+
+    @property
+    def seed(self) -> int:
+        """The seed that was given, or else the one that was chosen."""
+        return self._stream.seed
+
+    @property
+    def info(self) -> Info:
+        """What the services run; known once entered."""
+        return self._stream.info
+
+    def usage(self, index: int | None = None) -> Usage:
+        """The tokens in the parts read so far: of one choice, or of all."""
+        return self._stream.usage(index)
+
+    def __enter__(self) -> Self:
+        self._loop.run(self._stream.__aenter__())
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._loop.stopped:
+            self._loop.run(self._stream.__aexit__())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Choice:
+        try:
+            return self._loop.run(self._stream.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+class Client:
+    """Talks to a tokenizer and a generator, each given as HOST:PORT, with no gateway between.
+
+    Threads may share one client, and it works where an event loop is running, as in a notebook.
+    A request that fails raises a `lockstep.errors.LockstepError`.
+    """
+
+    def __init__(
+        self, tokenizer: str = Settings.tokenizer, generator: str = Settings.generator
+    ) -> None:
+        self._client = AsyncClient(tokenizer, generator)
+        self._loop = _LoopThread()
+
+    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion:
+        """Continue a prompt, or each of several, `n` times."""
+        return self._loop.run(self._client.generate(prompt, **options))
+
+    def stream(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        info: Info | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """The same as `generate`, in parts. Enter it with `with`, then iterate.
+
+        With `info` from an earlier call, raises `MismatchError` if the fingerprint has changed.
+        """
+
+        async def on_the_loop() -> AsyncStream:
+            return self._client.stream(prompt, info=info, **options)
+
+        return Stream(self._loop.run(on_the_loop()), self._loop)
+
+    def chat(self, messages: Sequence[Message], **options: Unpack[Options]) -> Completion:
+        """Answer a conversation. To stream, or to steer the template, use a `Chat` as a prompt."""
+        return self._loop.run(self._client.chat(messages, **options))
+
+    def score(self, context: str, continuation: str, *, logprobs: int = 0) -> Score:
+        """How likely `continuation` is after `context`, with `logprobs` alternatives a token.
+
+        The two are encoded together; a token across the boundary belongs to the continuation.
+        """
+        return self._loop.run(self._client.score(context, continuation, logprobs=logprobs))
+
+    def encode(
+        self,
+        prompt: str | Chat,
+        *,
+        add_special_tokens: bool | None = None,
+        return_token_names: bool = False,
+    ) -> Encoding:
+        """The ids that `generate` would use for this prompt."""
+        return self._loop.run(
+            self._client.encode(
+                prompt, add_special_tokens=add_special_tokens, return_token_names=return_token_names
+            )
+        )
+
+    def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these ids."""
+        return self._loop.run(self._client.decode(ids, skip_special_tokens=skip_special_tokens))
+
+    def info(self) -> Info:
+        """What the services run now. Raises `MismatchError` if their vocabularies differ."""
+        return self._loop.run(self._client.info())
+
+    def check_health(self) -> None:
+        """Raise unless both services say that they are serving, and they match."""
+        self._loop.run(self._client.check_health())
+
+    def close(self) -> None:
+        """Disconnect. Requests still running raise `UnavailableError`."""
+        if not self._loop.stopped:
+            self._loop.run(self._client.close())
+            self._loop.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
