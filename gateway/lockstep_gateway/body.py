@@ -1,0 +1,115 @@
+"""Reads a request's body into its schema, or says what is wrong with it."""
+
+import json
+import reprlib
+from email.message import Message
+from typing import Any, TypeVar
+
+from fastapi import Request
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+from starlette.requests import ClientDisconnect
+
+from lockstep.errors import InvalidRequestError
+from lockstep.settings import Settings
+from lockstep_gateway.errors import BodyTooLargeError, over_limit
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+# What Java's and PowerShell's HTTP clients send unless told otherwise.
+_LEGACY_CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
+
+
+async def read_body(request: Request, schema: type[Schema], settings: Settings) -> Schema:
+    """The content type need not be JSON's: `curl -d` sends a form's."""
+    data = await _read_bytes(request, settings.max_body_bytes)
+    document = _parse(data, request.headers.get("content-type", ""), settings.max_json_depth)
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        raise _refusal(error.errors(include_url=False)[0]) from None
+
+
+async def _read_bytes(request: Request, limit: int) -> bytes:
+    declared = int(request.headers.get("content-length", 0))
+    if declared > limit:
+        raise BodyTooLargeError(
+            over_limit(f"The body has {declared} bytes", "max_body_bytes", limit)
+        )
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                found = f"The body has at least {len(data)} bytes"
+                raise BodyTooLargeError(over_limit(found, "max_body_bytes", limit))
+    except ClientDisconnect:
+        raise InvalidRequestError("The connection closed before the body was whole.") from None
+    return bytes(data)
+
+
+def _parse(data: bytes, content_type: str, max_depth: int) -> dict[str, Any]:
+    too_deep = over_limit("The body's JSON is nested too deeply", "max_json_depth", max_depth)
+    try:
+        document = _loads(data, content_type)
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is 0x{error.object[error.start]:02x}"
+        raise InvalidRequestError(f"The body is not valid UTF-8: {problem}.") from None
+    except json.JSONDecodeError as error:
+        raise InvalidRequestError(f"The body is not valid JSON: {error}.") from None
+    except ValueError:
+        raise InvalidRequestError("The body has a number with too many digits.") from None
+    except RecursionError:
+        raise InvalidRequestError(too_deep) from None
+    if not isinstance(document, dict):
+        raise InvalidRequestError(f"The body must be a JSON object, not {reprlib.repr(document)}.")
+    if data.count(b"[") + data.count(b"{") > max_depth and _is_deeper(document, max_depth):
+        raise InvalidRequestError(too_deep)
+    return document
+
+
+def _loads(data: bytes, content_type: str) -> object:
+    # Not orjson, which rounds a 25-digit seed and cannot say which field holds a NaN or a lone
+    # surrogate. The standard parser keeps them for the field's own check, and reads a BOM.
+    try:
+        return json.loads(data)
+    except UnicodeDecodeError:
+        headers = Message()
+        headers["content-type"] = content_type
+        charset = headers.get_content_charset("")
+        if charset not in _LEGACY_CHARSETS:
+            raise
+        return json.loads(data.decode(charset))
+
+
+def _is_deeper(document: object, limit: int) -> bool:
+    level: list[Any] = [document]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def _refusal(error: ErrorDetails) -> InvalidRequestError:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step}" for step in error["loc"])
+    param = "".join(steps).removeprefix(".")
+    if error["type"] == "missing":
+        return InvalidRequestError(f"{param} is required.", param)
+    if error["type"] == "value_error":
+        return InvalidRequestError(f"{param} {error['ctx']['error']}.", param)
+    found = reprlib.repr(error["input"])
+    if error["type"] in ("model_type", "dict_type"):
+        return InvalidRequestError(f"{param} must be an object, not {found}.", param)
+    if error["msg"].startswith("Input should be "):
+        wanted = (
+            error["msg"].removeprefix("Input should be ").replace("a valid integer", "an integer")
+        )
+        wanted = wanted.replace("a valid ", "a ")
+        return InvalidRequestError(f"{param} must be {wanted}, not {found}.", param)
+    return InvalidRequestError(f"{param} is not valid. {error['msg']}.", param)

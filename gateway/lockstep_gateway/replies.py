@@ -1,0 +1,139 @@
+"""Turns the client's results into OpenAI's replies.
+
+A whole choice and a part of one go through the same code, so joined chunks equal the plain reply.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar, Generic, TypeVar
+
+from lockstep.client import AsyncStream, Choice, Completion, Usage
+from lockstep_gateway import logprobs
+from lockstep_gateway.schemas import ChatBody, CompletionBody, GenerationBody
+
+Json = dict[str, Any]
+Asked = TypeVar("Asked", bound=GenerationBody)
+
+
+class Reply(ABC, Generic[Asked]):
+    """The reply to one request, plain or in chunks."""
+
+    id_prefix: ClassVar[str]
+    _plain_object: ClassVar[str]
+    _chunk_object: ClassVar[str]
+
+    def __init__(self, body: Asked, reply_id: str, model: str, stream: AsyncStream) -> None:
+        self._body = body
+        self._stream = stream
+        self._head: Json = {
+            "id": reply_id,
+            "object": self._chunk_object if body.stream else self._plain_object,
+            "created": int(time.time()),
+            "model": model,
+            "system_fingerprint": stream.info.system_fingerprint,
+            "seed": stream.seed,
+        }
+
+    def plain(self, completion: Completion) -> Json:
+        choices = [self._choice(choice) for choice in completion.choices]
+        return {**self._head, "choices": choices, "usage": _usage(completion.usage)}
+
+    def opening_chunks(self, first: Choice) -> Iterator[Json]:
+        """What comes before the chunk of the first part."""
+        return iter(())
+
+    def chunk(self, part: Choice) -> Json:
+        return self._chunk(self._choice(part))
+
+    def closing_chunks(self) -> Iterator[Json]:
+        if self._body.stream_options.include_usage:
+            yield {**self._head, "choices": [], "usage": _usage(self._stream.usage())}
+
+    @abstractmethod
+    def _content(self, choice: Choice) -> Json:
+        """The fields of a choice that differ between the routes."""
+
+    def _choice(self, choice: Choice) -> Json:
+        fields = {
+            "index": choice.index,
+            **self._content(choice),
+            "finish_reason": choice.finish_reason,
+            "stop_reason": choice.stop_reason,
+        }
+        if self._body.return_token_ids:
+            fields["token_ids"] = [token.id for token in choice.tokens]
+        if self._body.return_speculation:
+            fields["drafted"] = [token.drafted for token in choice.tokens]
+        return fields
+
+    def _chunk(self, choice: Json) -> Json:
+        chunk = {**self._head, "choices": [choice]}
+        options = self._body.stream_options
+        if options.include_usage:
+            continuous = options.continuous_usage_stats
+            chunk["usage"] = _usage(self._stream.usage(choice["index"])) if continuous else None
+        return chunk
+
+    def _prompt_fields(self, choice: Choice) -> Json:
+        """Empty but for a whole choice or its first part."""
+        fields: Json = {}
+        if choice.prompt_ids and self._body.return_token_ids:
+            fields["prompt_token_ids"] = choice.prompt_ids
+        if choice.prompt_ids and (k := self._body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = logprobs.prompt_logprobs(choice.prompt_tokens, k)
+        return fields
+
+
+class CompletionReply(Reply[CompletionBody]):
+    id_prefix = "cmpl"
+    _plain_object = _chunk_object = "text_completion"
+
+    def _content(self, choice: Choice) -> Json:
+        body, scores = self._body, None
+        if body.logprobs is not None:
+            tokens = choice.prompt_tokens + choice.tokens if body.echo else choice.tokens
+            as_ids = body.return_tokens_as_token_ids
+            scores = logprobs.completion_logprobs(tokens, body.logprobs, as_ids)
+        text = choice.prompt_text + choice.text
+        return {"text": text, "logprobs": scores, **self._prompt_fields(choice)}
+
+
+class ChatReply(Reply[ChatBody]):
+    id_prefix = "chatcmpl"
+    _plain_object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
+
+    def plain(self, completion: Completion) -> Json:
+        return super().plain(completion) | self._prompt_fields(completion.choices[0])
+
+    def opening_chunks(self, first: Choice) -> Iterator[Json]:
+        # The openai package's stream helper needs choices to open in order, and would count
+        # twice any logprobs in a choice's first chunk.
+        for index in range(self._body.n):
+            delta = {"role": "assistant", "content": ""}
+            chunk = self._chunk(
+                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            )
+            if chunk.get("usage"):
+                chunk["usage"] |= _counts(len(first.prompt_ids), 0)
+            yield chunk | self._prompt_fields(first) if index == 0 else chunk
+
+    def _content(self, choice: Choice) -> Json:
+        body, scores = self._body, None
+        if body.logprobs:
+            scores = logprobs.chat_logprobs(choice.tokens, body.return_tokens_as_token_ids)
+        if body.stream:
+            return {"delta": {"content": choice.text}, "logprobs": scores}
+        message = {"role": "assistant", "content": choice.text, "refusal": None}
+        return {"message": message, "logprobs": scores}
+
+
+def _usage(usage: Usage) -> Json:
+    details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+    return _counts(usage.prompt_tokens, usage.completion_tokens) | details
+
+
+def _counts(prompt: int, completion: int) -> Json:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}

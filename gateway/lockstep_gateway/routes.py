@@ -1,0 +1,178 @@
+"""What each route does."""
+
+import asyncio
+import logging
+import reprlib
+import time
+import uuid
+from functools import partial
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from lockstep.client import AsyncClient, AsyncStream, Chat, Info
+from lockstep.client.checks import renaming
+from lockstep.errors import InvalidRequestError, LockstepError, UnavailableError
+from lockstep.settings import Settings
+from lockstep_gateway.body import read_body
+from lockstep_gateway.errors import UnknownModelError, describe
+from lockstep_gateway.replies import Asked, ChatReply, CompletionReply, Reply
+from lockstep_gateway.responses import EventWriter, WhileConnected, json_response
+from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from lockstep_gateway.translation import Job, chat_job, chat_prompt, completion_job
+from lockstep_gateway.unsupported import refuse_unsupported
+
+logger = logging.getLogger(__name__)
+
+_HEALTH_SECONDS = 5
+
+
+class Routes:
+    def __init__(self, client: AsyncClient, settings: Settings) -> None:
+        self._client = client
+        self._settings = settings
+        self._started = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        """Continue or score one or more prompts."""
+        body = await read_body(request, CompletionBody, self._settings)
+        job = completion_job(body, self._settings)
+        return WhileConnected(partial(self._generate, CompletionReply, body, job))
+
+    async def chat_completions(self, request: Request) -> Response:
+        """Answer a conversation."""
+        body = await read_body(request, ChatBody, self._settings)
+        job = chat_job(body, self._settings)
+        return WhileConnected(partial(self._generate, ChatReply, body, job))
+
+    async def models(self) -> Response:
+        """List the one model that is served."""
+        card = self._model_card(await self._info(None))
+        return json_response({"object": "list", "data": [card]})
+
+    async def model(self, name: str) -> Response:
+        """Describe the model of this name."""
+        return json_response(self._model_card(await self._info(name)))
+
+    async def tokenize(self, request: Request) -> Response:
+        """Turn a text or a conversation into ids."""
+        body = await read_body(request, TokenizeBody, self._settings)
+        refuse_unsupported(body.model_extra or {})
+        prompt: str | Chat
+        if body.prompt is not None and body.messages is None:
+            prompt = body.prompt
+        elif body.messages is not None and body.prompt is None:
+            prompt = chat_prompt(body.messages, body)
+        else:
+            raise InvalidRequestError("Give either prompt or messages.", "prompt")
+        info = await self._info(body.model)
+        encoding = await self._client.encode(
+            prompt,
+            add_special_tokens=body.add_special_tokens,
+            return_token_names=body.return_token_strs,
+        )
+        return json_response(
+            {
+                "count": len(encoding.ids),
+                "max_model_len": info.max_model_len,
+                "tokens": encoding.ids,
+                "token_strs": encoding.token_names if body.return_token_strs else None,
+            }
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        """Turn ids into text."""
+        body = await read_body(request, DetokenizeBody, self._settings)
+        size = (await self._info(body.model)).vocab_size
+        # The tokenizer cannot tell: a model may have ids that its tokenizer lacks.
+        if (highest := max(body.tokens, default=0)) >= size:
+            message = f"tokens holds {reprlib.repr(highest)}, but the model's ids are below {size}."
+            raise InvalidRequestError(message, "tokens")
+        with renaming({"ids": "tokens"}):
+            text = await self._client.decode(
+                body.tokens, skip_special_tokens=body.skip_special_tokens
+            )
+        return json_response({"prompt": text})
+
+    async def tokenizer_info(self) -> Response:
+        """Describe the tokenizer: its class, special tokens and chat template."""
+        info = await self._info(None)
+        return json_response(
+            {
+                "tokenizer_class": info.tokenizer_class,
+                **dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token")),
+                **info.special_tokens,
+                "chat_template": info.chat_template,
+            }
+        )
+
+    async def health(self) -> Response:
+        """200 when a request would be served, else 503."""
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await self._client.check_health()
+        except TimeoutError:
+            raise UnavailableError(f"A service did not answer in {_HEALTH_SECONDS} s.") from None
+        return json_response({"status": "ok"})
+
+    async def _generate(
+        self,
+        kind: type[Reply[Asked]],
+        body: Asked,
+        job: Job,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
+    ) -> None:
+        reply_id = job.options["request_id"] = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+        info = await self._info(body.model)
+        with renaming(job.sent_as):
+            async with self._client.stream(job.prompts, info=info, **job.options) as stream:
+                reply = kind(body, reply_id, self._model_name(info), stream)
+                if body.stream:
+                    await _write_events(reply, reply_id, stream, EventWriter(send))
+                else:
+                    await json_response(reply.plain(await stream.collect()))(scope, receive, send)
+        logger.debug("%s: %s", reply_id, stream.usage())
+
+    async def _info(self, model: str | None) -> Info:
+        """What the services run, which must be `model` if the request names one."""
+        info = await self._client.info()
+        if model and model != (served := self._model_name(info)):
+            message = f"The model {model[:200]!r} does not exist here; this server runs {served!r}."
+            raise UnknownModelError(message, "model")
+        return info
+
+    def _model_name(self, info: Info) -> str:
+        return self._settings.served_model_name or info.model
+
+    def _model_card(self, info: Info) -> dict[str, Any]:
+        return {
+            "id": self._model_name(info),
+            "object": "model",
+            "created": self._started,
+            "owned_by": "lockstep",
+            "root": info.model,
+            "max_model_len": info.max_model_len,
+        }
+
+
+async def _write_events(
+    reply: Reply[Any], reply_id: str, stream: AsyncStream, events: EventWriter
+) -> None:
+    try:
+        async for part in stream:
+            if not events.started:
+                for chunk in reply.opening_chunks(part):
+                    await events.write(chunk)
+            await events.write(reply.chunk(part))
+        for chunk in reply.closing_chunks():
+            await events.write(chunk)
+    except Exception as error:
+        if not events.started:
+            raise
+        unforeseen = not isinstance(error, LockstepError)
+        logger.warning("%s broke off: %s", reply_id, type(error).__name__, exc_info=unforeseen)
+        await events.write(describe(error)[1])
+    await events.end()

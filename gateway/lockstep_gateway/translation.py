@@ -1,0 +1,88 @@
+"""Turns request bodies into the client's prompts and options."""
+
+from dataclasses import dataclass
+from typing import cast
+
+from lockstep.client import Chat, Message, Options, Prompt
+from lockstep.errors import InvalidRequestError
+from lockstep.settings import Settings
+from lockstep_gateway.errors import over_limit
+from lockstep_gateway.schemas import (
+    ChatBody,
+    ChatMessage,
+    CompletionBody,
+    GenerationBody,
+    TemplateFields,
+)
+from lockstep_gateway.unsupported import refuse_unsupported
+
+_COMPLETION_MAX_TOKENS = 16
+_SAME_IN_BOTH = tuple(GenerationBody.model_fields.keys() & Options.__annotations__.keys())
+
+
+@dataclass(frozen=True)
+class Job:
+    prompts: list[Prompt]
+    options: Options
+    sent_as: dict[str, str]
+    """The body's name for each option that it calls something else."""
+
+
+def completion_job(body: CompletionBody, settings: Settings) -> Job:
+    job = _job(list(body.prompt), body, settings)
+    job.options.setdefault("max_tokens", _COMPLETION_MAX_TOKENS)
+    job.options["echo"] = body.echo
+    if body.logprobs is not None:
+        job.options["logprobs"] = body.logprobs
+        # One scoring of the prompt serves both fields; each reply takes as many as it asked for.
+        wider = body.prompt_logprobs is None or 0 <= body.prompt_logprobs < body.logprobs
+        if body.echo and wider:
+            job.options["prompt_logprobs"] = body.logprobs
+            job.sent_as["prompt_logprobs"] = "logprobs"
+    return job
+
+
+def chat_job(body: ChatBody, settings: Settings) -> Job:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
+    job = _job([chat_prompt(body.messages, body)], body, settings)
+    job.options["logprobs"] = body.top_logprobs
+    job.sent_as["logprobs"] = "top_logprobs"
+    return job
+
+
+def chat_prompt(messages: list[ChatMessage], template: TemplateFields) -> Chat:
+    return Chat(
+        [_message(each) for each in messages],
+        template.add_generation_prompt,
+        template.continue_final_message,
+        template.chat_template_kwargs,
+    )
+
+
+def _message(message: ChatMessage) -> Message:
+    return Message(
+        # OpenAI's newer name for the role, which chat templates do not know.
+        role="system" if message.role == "developer" else message.role,
+        content="\n".join(part.text for part in message.content),
+        name=message.name,
+    )
+
+
+def _job(prompts: list[Prompt], body: GenerationBody, settings: Settings) -> Job:
+    refuse_unsupported(body.model_extra or {}, body.n)
+    if body.n > settings.max_n:
+        raise InvalidRequestError(over_limit(f"n is {body.n}", "max_n", settings.max_n), "n")
+    if (count := len(prompts) * body.n) > settings.max_request_sequences:
+        found = f"The prompts times n come to {count} sequences"
+        raise InvalidRequestError(
+            over_limit(found, "max_request_sequences", settings.max_request_sequences),
+            "prompt" if len(prompts) > 1 else "n",
+        )
+    given = {name: it for name in _SAME_IN_BOTH if (it := getattr(body, name)) is not None}
+    job = Job(prompts, cast(Options, given), {})
+    job.options.setdefault("logprobs_mode", settings.logprobs_mode)
+    if body.max_completion_tokens is not None:
+        job.options["max_tokens"] = body.max_completion_tokens
+        job.sent_as["max_tokens"] = "max_completion_tokens"
+    return job
