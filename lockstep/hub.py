@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -12,6 +13,7 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from lockstep.startup import StartupError
@@ -31,11 +33,14 @@ DESCRIPTION_FILES = (
 
 def fetch(model: str, revision: str | None, files: Sequence[str] = DESCRIPTION_FILES) -> Path:
     """The folder that holds those of `files` that the model has, downloaded if need be."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        return folder
+    with suppress(OSError, RuntimeError):  # A name too long for a file, or ~ of no user.
+        if (folder := Path(model).expanduser()).is_dir():
+            return folder
+    # Every service looks the small files up, and a bar for each would bury the weights' own.
+    quiet = disable_progress_bars() if files is DESCRIPTION_FILES else nullcontext()
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
+        with quiet:
+            return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
     except HFValidationError:
         problem = "is neither a folder nor a Hugging Face name"
     except GatedRepoError:
