@@ -1,0 +1,191 @@
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from lockstep.cli.children import Children
+from lockstep.cli.serve import welcome
+from lockstep.settings import Settings
+from tests.support.stack import free_port, serve, starting
+from tests.support.tokenizers import write_byte_level_tokenizer
+
+SERVICES = ("tokenizer", "generator", "gateway")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def record(folder, service):
+    wait_until((folder / f"{service}.json").exists)
+    return json.loads((folder / f"{service}.json").read_text())
+
+
+def descendants(folder, process):
+    for service in SERVICES:
+        record(folder, service)
+    found = psutil.Process(process.pid).children(recursive=True)
+    assert len(found) == 5  # The services, the watchdog, and the stand-in generator's child.
+    return found
+
+
+def pasted(message):
+    """The words that a shell gives curl."""
+    return shlex.split(message[message.index("curl") :].replace("\\\n", ""))
+
+
+@pytest.fixture
+def stand_ins(tmp_path):
+    """Options for `serve`, under which it starts stand-ins for the services."""
+    for service in SERVICES:
+        shutil.copy(Path(__file__).with_name("stand_in.py"), tmp_path / f"lockstep_{service}.py")
+    return {"env": {"PYTHONPATH": str(tmp_path)}, "stderr": subprocess.PIPE}
+
+
+def test_each_service_gets_its_own_settings(tmp_path, stand_ins):
+    (tmp_path / "loaded").touch()
+    port = free_port()
+    stand_ins["env"] |= {
+        "LOCKSTEP_HOST": "localhost",
+        "LOCKSTEP_PORT": "tcp://overridden",
+        "LOCKSTEP_GENERATOR": "ignored:1",
+        "LOCKSTEP_THREADS": "3",
+        "LOCKSTEP_DRAFT": "overridden",
+    }
+    flags = ["--draft=", "--speculate=4", "--no-prefix-cache", "--chat-template=-{{ 'a b' }}\n"]
+    with serve(tmp_path, *flags, "--tokenizer-port", port, **stand_ins) as stack:
+        tokenizer, generator, gateway = (record(tmp_path, service) for service in SERVICES)
+    assert stack.url == f"http://localhost:{gateway['port']}"
+    assert stack.tokenizer == gateway["tokenizer"] == f"127.0.0.1:{port}"
+    assert stack.generator == gateway["generator"] == f"127.0.0.1:{generator['port']}"
+    assert (tokenizer["host"], tokenizer["port"], generator["host"]) == (
+        "127.0.0.1",
+        port,
+        "127.0.0.1",
+    )
+    assert tokenizer["chat_template"] == "-{{ 'a b' }}\n"
+    assert not tokenizer["trust_message_tokens"]
+    expected = {"draft": None, "speculate": 4, "threads": 3, "no_prefix_cache": True}
+    assert {name: generator[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("number", "loaded"),
+    [
+        (signal.SIGINT, True),
+        (signal.SIGTERM, True),
+        (signal.SIGTERM, False),
+        (signal.SIGHUP, False),
+    ],
+)
+def test_a_signal_stops_everything(tmp_path, stand_ins, number, loaded):
+    if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+        pytest.skip("under nohup, serve ignores SIGHUP as well")
+    with starting(tmp_path, **stand_ins) as process:
+        family = descendants(tmp_path, process)
+        wait_until((tmp_path / "asked").exists)
+        process.stdout.readline()
+        if loaded:
+            (tmp_path / "loaded").touch()
+            assert "ready at" in process.stdout.readline()
+        process.send_signal(number)
+        output, log = process.communicate()
+    assert process.returncode == 0
+    assert "ready at" not in output
+    assert sorted(log.splitlines()) == sorted(f"{name} was asked to stop" for name in SERVICES)
+    wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_nothing_survives_a_killed_supervisor_not_even_a_stopped_child(tmp_path, stand_ins):
+    with starting(tmp_path, **stand_ins) as process:
+        family = descendants(tmp_path, process)
+        os.kill(record(tmp_path, "generator")["pid"], signal.SIGSTOP)
+        process.kill()
+        wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_a_child_that_ignores_the_request_is_killed(tmp_path):
+    script = 'trap "" TERM; touch "$0"; exec sleep 300'
+    with Children(grace_seconds=0.1) as children:
+        children.start("child", ["sh", "-c", script, str(tmp_path / "deaf")], os.environ)
+        wait_until((tmp_path / "deaf").exists)
+    assert "child was ended by signal 9" in children.first_ended()
+
+
+@pytest.mark.parametrize(
+    ("service", "number", "words"),
+    [
+        ("tokenizer", signal.SIGKILL, "The tokenizer was ended by signal 9"),
+        ("generator", signal.SIGTERM, "The generator exited with status 1"),
+    ],
+)
+def test_a_dead_service_is_named_and_stops_the_rest(tmp_path, stand_ins, service, number, words):
+    with starting(tmp_path, **stand_ins) as process:
+        family = descendants(tmp_path, process)
+        os.kill(record(tmp_path, service)["pid"], number)
+        _, log = process.communicate()
+    assert process.returncode == 1
+    assert words in log.splitlines()[-1]
+    wait_until(lambda: all(map(is_gone, family)))
+
+
+def refusal(*args, **options):
+    with starting(*args, **options) as process:
+        output, log = process.communicate()
+    assert (process.returncode, output) == (1, "")
+    (sentence,) = log.splitlines()
+    return sentence
+
+
+@pytest.mark.parametrize("flag", ["--port", "--generator-port"])
+def test_a_taken_port_is_reported_before_anything_starts(tmp_path, stand_ins, flag):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        sentence = refusal(tmp_path, flag, port, **stand_ins)
+    assert f"127.0.0.1:{port} (Address already in use)" in sentence
+    assert flag in sentence
+
+
+def test_a_missing_model_or_draft_is_one_sentence(tmp_path, stand_ins):
+    assert "'./no/such/model'" in refusal("./no/such/model", **stand_ins)
+    assert "'./no/such/draft'" in refusal(tmp_path, "--draft=./no/such/draft", **stand_ins)
+
+
+def test_the_request_to_paste_survives_the_shell(tmp_path):
+    name = 'it\'s $HOME `id` "q"'
+    words = pasted(welcome(Settings(model="m", served_model_name=name, host="::"), tmp_path))
+    assert words[1] == "http://[::1]:8000/v1/completions"
+    assert json.loads(words[-1])["model"] == name
+
+
+def test_the_real_services_answer_the_request_to_paste(tmp_path):
+    from tests.support.models import write_model
+
+    write_model(tmp_path, vocab_size=write_byte_level_tokenizer(tmp_path), seed=0)
+    with serve(tmp_path) as stack:
+        family = psutil.Process(stack.process.pid).children(recursive=True)
+        _, url, *_, body = pasted("".join(stack.process.stdout.readline() for _ in range(3)))
+        reply = httpx.post(url, content=body, trust_env=False, timeout=60)
+    assert reply.status_code == 200
+    assert reply.json()["choices"][0]["message"]["role"] == "assistant"
+    assert stack.process.returncode == 0
+    assert all(map(is_gone, family))

@@ -1,0 +1,82 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from lockstep.cli.services import service_environment
+from lockstep.settings import (
+    DEFAULT_DRAFT,
+    DEFAULT_MODEL,
+    Settings,
+    flag_name,
+    parse_settings,
+    settings_of,
+)
+
+
+def test_each_command_has_its_own_port():
+    ports = [parse_settings(it, ["m"], {}).port for it in ("serve", "tokenizer", "generator")]
+    assert [*ports, parse_settings("gateway", [], {}).port] == [8000, 50051, 50052, 8000]
+
+
+def test_the_default_draft_comes_only_with_the_default_model():
+    default = parse_settings("serve", [], {})
+    assert (default.model, default.draft) == (DEFAULT_MODEL, DEFAULT_DRAFT)
+    assert parse_settings("serve", ["--draft", "d"], {}).draft == "d"
+    assert parse_settings("serve", ["m"], {}).draft is None
+    assert parse_settings("serve", [], {"LOCKSTEP_MODEL": "m"}).draft is None
+
+
+def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():
+    environ = {"LOCKSTEP_THREADS": "x", "LOCKSTEP_SPECULATE": "0", "LOCKSTEP_MAX_LOGPROBS": ""}
+    settings = parse_settings("generator", ["m", "--threads", "2"], environ)
+    assert (settings.threads, settings.speculate, settings.max_logprobs) == (2, 0, 20)
+
+
+def test_a_command_ignores_the_variables_of_others():
+    assert parse_settings("gateway", [], {"LOCKSTEP_THREADS": "x"}).threads is None
+
+
+@pytest.mark.parametrize(("text", "value"), [("1", True), ("True", True), ("no", False)])
+def test_switches(text, value):
+    assert parse_settings("serve", [], {"LOCKSTEP_NO_PREFIX_CACHE": text}).no_prefix_cache is value
+
+
+@pytest.mark.parametrize(
+    ("argv", "environ", "words"),
+    [
+        (["--port", "65536"], {}, "--port: '65536' is not an integer from 1 to 65535"),
+        (["--speculate", "33"], {}, "from 0 to 32"),
+        (["--speculate", "²"], {}, "auto, off or a number"),
+        (["--dtype", "int8"], {}, "one of auto, bfloat16"),
+        (["--max-log", "5"], {}, "unrecognized"),
+        ([], {"LOCKSTEP_PORT": "tcp://svc:80"}, "LOCKSTEP_PORT: 'tcp://svc:80'"),
+        ([], {"LOCKSTEP_NO_PREFIX_CACHE": "maybe"}, "LOCKSTEP_NO_PREFIX_CACHE"),
+    ],
+)
+def test_a_wrong_value_is_named(argv, environ, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_settings("serve", argv, environ)
+    assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("service", ["tokenizer", "generator", "gateway"])
+def test_every_default_survives_the_trip_to_a_child(service):
+    settings = Settings(model="m")
+    parsed = parse_settings(service, [], service_environment(service, settings, {}))
+    assert all(
+        getattr(parsed, it.name) == getattr(settings, it.name) for it in settings_of(service)
+    )
+
+
+def documented(setting):
+    name = "MODEL" if setting.name == "model" else flag_name(setting.name)
+    default = f"`{setting.default}`" if setting.default else ""
+    commands = ", ".join(setting.metadata["commands"])
+    return f"| `{name}` | {commands} | {default} | {setting.metadata['help']} |"
+
+
+def test_the_manual_lists_every_setting():
+    page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text(encoding="utf-8")
+    rows = [line for line in page.splitlines() if line.startswith(("| `--", "| `MODEL"))]
+    assert rows == [documented(setting) for setting in fields(Settings)]
