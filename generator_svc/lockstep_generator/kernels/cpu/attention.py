@@ -1,0 +1,198 @@
+"""Rotary embedding and paged attention.
+
+Keys are [head][page][dimension][slot] and values [head][page][slot][dimension], so both products
+are the matmul tile: a score is one chain over dimensions, an output one chain over positions.
+"""
+
+from math import inf
+
+from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max
+from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real, view
+from lockstep_generator.kernels.cpu.tiles import (
+    HEIGHT,
+    WIDTH,
+    Tile,
+    accumulate,
+    for_any_height,
+    load_runs,
+    store_tile,
+)
+from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, load, store, total
+from lockstep_generator.scheduling.pages import PAGE_SIZE
+
+ROWS_AN_ITEM = 2 * HEIGHT
+_PAGES_A_TILE = WIDTH // PAGE_SIZE
+_PAGES_AHEAD = 4
+
+
+def score_stride(max_length: int) -> int:
+    """Room for a row of scores; an odd number of cache lines keeps rows out of each other's way."""
+    return -(-max_length // WIDTH) * WIDTH + WIDTH + 16
+
+
+def scratch_size(max_length: int, head_dim: int) -> int:
+    return (HEIGHT + 1) * score_stride(max_length) + HEIGHT * (head_dim + WIDTH + LANES) + 64
+
+
+@inline
+def _rotate(x: Pointer, angles: Pointer, half: int, scale: float) -> None:
+    for d in range(half):
+        a, b, cos, sin = x[d], x[d + half], angles[d], angles[d + half]
+        x[d], x[d + half] = (a * cos - b * sin) * scale, (b * cos + a * sin) * scale
+
+
+def rotate_and_store(
+    head: int,
+    _: Pointer,
+    qkv: Pointer,
+    qkv_stride: int,
+    rows: int,
+    seats: Pointer,
+    positions: Pointer,
+    pages: Pointer,
+    pages_stride: int,
+    keys: Pointer,
+    values: Pointer,
+    head_stride: int,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    rotary: Pointer,
+    query_scale: int,
+) -> None:
+    """One key-value head of every row, with its group of queries."""
+    for row in range(rows):
+        position = positions[row]
+        angles = rotary + position * head_dim
+        x = qkv + row * qkv_stride
+        for query in range(head * group, (head + 1) * group):
+            _rotate(x + query * head_dim, angles, head_dim // 2, real(query_scale))
+        key = x + (kv_heads * group + head) * head_dim
+        value = key + kv_heads * head_dim
+        _rotate(key, angles, head_dim // 2, real(0x3F800000))
+        page = pages[seats[row] * pages_stride + position // PAGE_SIZE]
+        start, slot = head * head_stride + page * PAGE_SIZE * head_dim, position % PAGE_SIZE
+        for d in range(head_dim):
+            keys[start + d * PAGE_SIZE + slot] = key[d]
+        for d in range(head_dim):
+            values[start + slot * head_dim + d] = value[d]
+
+
+@for_any_height
+def _score(
+    zeros: Tile,
+    queries: Pointer,
+    head_dim: int,
+    keys: Pointer,
+    offsets: Pointer,
+    length: int,
+    scores: Pointer,
+    stride: int,
+) -> None:
+    for start in range(0, length, WIDTH):
+        sums, here = zeros, offsets + start // PAGE_SIZE
+        for d in range(head_dim):
+            for page in range(_PAGES_AHEAD, _PAGES_AHEAD + _PAGES_A_TILE):
+                prefetch(keys + (here[page] + d * PAGE_SIZE), PAGE_SIZE, 2)
+            vector = load_runs(keys + d * PAGE_SIZE, here, PAGE_SIZE)
+            sums = accumulate(sums, queries + d, head_dim, vector)
+        store_tile(sums, scores + start, stride)
+
+
+@inline
+def _exponentiate(scores: Pointer, length: int) -> float:
+    """Softmax's numerators, in place; returns their sum. Slots past `length` are never used."""
+    peak, sums = row_max(scores, length), full(0.0)
+    for start in range(0, length, LANES):
+        weights = exp(load_within(scores, start, length, -inf) - peak)
+        store(scores + start, weights)
+        sums = sums + weights
+    result: float = total(sums)
+    return result
+
+
+@for_any_height
+def _mix(
+    sums: Tile,
+    weights: Pointer,
+    stride: int,
+    values: Pointer,
+    head_dim: int,
+    offsets: Pointer,
+    length: int,
+    mixed: Pointer,
+) -> None:
+    for start in range(0, length, PAGE_SIZE):
+        page = start // PAGE_SIZE
+        here, ahead = values + offsets[page], values + offsets[page + _PAGES_AHEAD]
+        for slot in range(min(PAGE_SIZE, length - start)):
+            prefetch(ahead + slot * head_dim, WIDTH, 2)
+            vector = load(here + slot * head_dim, WIDTH)
+            sums = accumulate(sums, weights + (start + slot), stride, vector)
+    store_tile(sums, mixed, WIDTH)
+
+
+def attend(
+    item: int,
+    scratch: Pointer,
+    qkv: Pointer,
+    qkv_stride: int,
+    rows: int,
+    seats: Pointer,
+    positions: Pointer,
+    pages: Pointer,
+    pages_stride: int,
+    keys: Pointer,
+    values: Pointer,
+    head_stride: int,
+    kv_heads: int,
+    group: int,
+    head_dim: int,
+    stride: int,
+    out: Pointer,
+    out_stride: int,
+) -> None:
+    """One key-value head of a few rows. Queries of one seat share a tile, and so each load."""
+    head, block = divmod(item, (rows + ROWS_AN_ITEM - 1) // ROWS_AN_ITEM)
+    keys, values = keys + head * head_stride, values + head * head_stride
+    scores, offsets = scratch, view(scratch + HEIGHT * stride, "int64")
+    mixed = scratch + (HEIGHT + 1) * stride
+    sums, queries = mixed + HEIGHT * WIDTH, mixed + (HEIGHT * WIDTH + LANES)
+
+    # Query q is member q % group of row q // group.
+    first, end = block * ROWS_AN_ITEM * group, min(rows, (block + 1) * ROWS_AN_ITEM) * group
+    while first < end:
+        seat, height = seats[first // group], 1
+        while height < min(HEIGHT, end - first) and seats[(first + height) // group] == seat:
+            height += 1
+        shortest = positions[first // group] + 1
+        longest = positions[(first + height - 1) // group] + 1
+        last_page = (longest - 1) // PAGE_SIZE
+        for page in range(last_page + _PAGES_A_TILE + _PAGES_AHEAD + 1):
+            offsets[page] = pages[seat * pages_stride + min(page, last_page)] * PAGE_SIZE * head_dim
+        for q in range(height):
+            row, member = divmod(first + q, group)
+            query = qkv + (row * qkv_stride + (head * group + member) * head_dim)
+            for d in range(head_dim):
+                queries[q * head_dim + d] = query[d]
+
+        _score(height, queries, head_dim, keys, offsets, longest, scores, stride)
+        for q in range(height):
+            sums[q] = _exponentiate(scores + q * stride, positions[(first + q) // group] + 1)
+
+        for d in range(0, head_dim, WIDTH):
+            _mix(height, scores, stride, values + d, head_dim, offsets, shortest, mixed)
+            for q in range(height):
+                # Each query goes on alone over the positions that not all may see: a weight of
+                # zero would not do, as the value might be NaN.
+                row, member = divmod(first + q, group)
+                vector = load(mixed + q * WIDTH, WIDTH)
+                for t in range(shortest, positions[row] + 1):
+                    value = values + (offsets[t // PAGE_SIZE] + t % PAGE_SIZE * head_dim + d)
+                    vector = fma(load(value, WIDTH), scores[q * stride + t], vector)
+                store(mixed + q * WIDTH, vector / sums[q])
+                target = out + (row * out_stride + (head * group + member) * head_dim + d)
+                for column in range(min(WIDTH, head_dim - d)):
+                    target[column] = mixed[q * WIDTH + column]
+        first += height

@@ -1,0 +1,156 @@
+"""The kernel interface on a CPU: turns tensors into launches."""
+
+import functools
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from lockstep_generator.kernels.cpu import attention, matmul, norm, sampling, scoring
+from lockstep_generator.kernels.cpu.compiler import check_cpu
+from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
+from lockstep_generator.kernels.cpu.packing import Packer
+from lockstep_generator.kernels.cpu.team import Launch, Program, Team
+from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
+from lockstep_generator.kernels.cpu.vectors import LANES
+from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Scores, Seats
+from lockstep_generator.scheduling.pages import PAGE_SIZE
+
+_TICKET_BYTES = 2**18  # Less work than streaming this much is not worth a ticket of its own.
+
+
+class CpuKernels(Kernels):
+    device = torch.device("cpu")
+    name = "cpu-1"
+
+    def __init__(self, threads: int | None = None) -> None:
+        check_cpu()
+        self._team = Team(threads or usable_cores())
+        self._packer = Packer(self._team)
+        self._recording: list[Launch] | None = None
+        self._ones = torch.ones(WIDTH)
+
+    def free_memory(self) -> int:
+        return free_memory()
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32 if weights == torch.float32 else torch.float16
+
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
+        # Never touched, so a page takes memory only once it is used. The spare one is for loads
+        # that run past a head's last dimension.
+        keys, values = torch.empty(2, kv_heads, pages + 1, PAGE_SIZE * head_dim, dtype=dtype)
+        return KVCache(keys, values, kv_heads, head_dim)
+
+    def new_activations(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        # Padded for loads past the end, to an odd number of cache lines so that rows do not
+        # evict each other.
+        lines = (width + WIDTH) // 16 + 1 | 1
+        return torch.empty(rows, lines * 16)[:, :width]
+
+    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
+        return self._packer.pack(weight, gate, rounded)
+
+    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
+        tokens = (*_strided(seats.tokens), rows.seats, rows.positions)
+        weights = (table.data, *self._scales(table), table.outputs, table.inputs)
+        self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *_strided(out))))
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+    ) -> None:
+        arguments = (*_strided(x), x.shape[1], weight, float(epsilon), *_strided(out))
+        if picks is None:
+            self._launch(Launch(norm.rms_norm, len(out), arguments, grain=16))
+        else:
+            self._launch(Launch(norm.picked_rms_norm, len(out), (picks, *arguments), grain=16))
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+        rows, outputs = out.shape
+        mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
+        panels = -(-outputs // (matmul.HALF if matrix.gated else WIDTH))
+        row_bytes = WIDTH * matrix.data.element_size()
+        block = (
+            int(os.environ.get("B1", 4096))
+            if rows <= HEIGHT
+            else int(os.environ.get("B2", 8192))
+            if rows <= 4 * HEIGHT
+            else int(os.environ.get("B3", 2**17))
+        ) // row_bytes
+        work = matrix.inputs * row_bytes * -(-rows // HEIGHT)
+        weights = (matrix.inputs, matrix.data, *self._scales(matrix), block)
+        arguments = (*_strided(x), rows, *weights, mode, *_strided(out), outputs)
+        grain = self._grain(panels, work)
+        self._launch(Launch(matmul.linear, panels, arguments, grain, rows * WIDTH, matrix.data))
+
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, seats: Seats, rows: Rows, out: Tensor
+    ) -> None:
+        heads, head_dim = cache.kv_heads, cache.head_dim
+        group = out.shape[1] // (heads * head_dim)
+        shared = (
+            *(*_strided(qkv), len(rows), rows.seats, rows.positions, *_strided(seats.pages)),
+            *(cache.keys, *_strided(cache.values), heads, group, head_dim),
+        )
+        storing = (*shared, rotary, head_dim**-0.5)
+        grain = self._grain(heads, len(rows) * head_dim * 64)
+        self._launch(Launch(attention.rotate_and_store, heads, storing, grain))
+
+        items = heads * -(-len(rows) // attention.ROWS_AN_ITEM)
+        arguments = (*shared, attention.score_stride(len(rotary)), *_strided(out))
+        scratch = attention.scratch_size(len(rotary), head_dim)
+        grain = max(1, items // (8 * self._team.size))
+        self._launch(Launch(attention.attend, items, arguments, grain, scratch))
+
+    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
+        size = logits.shape[1]
+        arguments = (
+            *(*_strided(logits), size, rows.seats, rows.positions),
+            *(*_strided(seats.tokens), seats.prompt_length, seats.noise_key),
+            *(seats.temperature, seats.top_k, seats.top_p, seats.min_p),
+            *(seats.repetition_penalty, seats.frequency_penalty, seats.presence_penalty),
+            *(seats.bias_count, seats.bias_ids, *_strided(seats.bias_values)),
+            *(seats.min_length, seats.stop_count, *_strided(seats.stop_ids)),
+            *(seats.keep_processed, ids, lead),
+        )
+        self._launch(Launch(sampling.sample, len(rows), arguments, 1, 2 * (size + 2 * LANES)))
+
+    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
+        arguments = (ids, rows.seats, rows.positions, *_strided(seats.tokens))
+        self._launch(Launch(sampling.append, len(rows), arguments, grain=len(rows)))
+
+    def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
+        results = (out.logprobs, out.ranks, out.top_ids, *_strided(out.top_logprobs))
+        arguments = (*_strided(logits), logits.shape[1], ids, alternatives, *results)
+        self._launch(Launch(scoring.score, len(logits), arguments))
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        self._recording = []
+        try:
+            run()
+            return functools.partial(self._team.run, Program(self._recording))
+        finally:
+            self._recording = None
+
+    def close(self) -> None:
+        self._team.close()
+
+    def _launch(self, launch: Launch) -> None:
+        if self._recording is None:
+            self._team.run(Program([launch]))
+        else:
+            self._recording.append(launch)
+
+    def _scales(self, matrix: Matrix) -> tuple[Tensor, int]:
+        return (self._ones, 0) if matrix.scales is None else _strided(matrix.scales)
+
+    def _grain(self, items: int, item_bytes: int) -> int:
+        """Items a ticket, such that tickets are worth drawing and the threads get as many each."""
+        threads = self._team.size
+        rounds = -(-items * item_bytes // (int(os.environ.get("TB", _TICKET_BYTES)) * threads))
+        return -(-items // (rounds * threads))
+
+
+def _strided(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor, tensor.stride(0)

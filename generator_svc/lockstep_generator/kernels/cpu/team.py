@@ -1,0 +1,212 @@
+"""The threads that run kernels.
+
+A kernel is `f(item, scratch, *arguments)` over a range of independent items. A program is a list
+of launches, each cut into tickets of a few items. Threads draw tickets in order from one counter,
+and start a ticket once every earlier launch is done. So a thread that is late or preempted just
+draws fewer, and a whole forward pass is one call from Python, with the GIL released.
+"""
+
+import platform
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from lockstep_generator.kernels.cpu.compiler import callable_without_gil, compile_function, inline
+from lockstep_generator.kernels.cpu.pointers import (
+    I32,
+    I64,
+    Pointer,
+    PointerType,
+    Typed,
+    atomic_add,
+    atomic_load,
+    atomic_replace,
+    call,
+    operation,
+    prefetch,
+    view,
+)
+
+# The words of a launch. Its tickets are those from _FIRST up to _END, counted within the program.
+_CODE, _FIRST, _END, _ITEMS, _GRAIN, _INPUT, _INPUT_BYTES, _ARGUMENTS = range(8)
+_LAUNCH_WORDS = 40
+# The words that threads share. Each counter has its own cache lines, and only ever grows.
+_DRAWN, _DONE, _ISSUED, _PROGRAM, _ORIGIN, _SCRATCH, _SCRATCH_BYTES = 0, 16, 32, 33, 34, 35, 36
+
+_PAUSES_BEFORE_YIELDING = 2000
+_IDLE_YIELDS = 1000  # Under a millisecond: it bridges the Python between two programs.
+_MOST_PREFETCH_BYTES = 2**18
+_POINTERS = {
+    getattr(torch, name): PointerType(name)
+    for name in ("float32", "float16", "bfloat16", "int8", "int16", "int32", "int64")
+}
+
+
+@operation
+def _run_item(launch: Any, item: Any, scratch: Any) -> Typed:
+    """Call a kernel. It is passed all the words; C calling conventions ignore the surplus."""
+
+    def emit(builder: Any, launch: Any, item: Any, scratch: Any) -> None:
+        words = [builder.load(builder.gep(launch, [I64(at)])) for at in range(_LAUNCH_WORDS)]
+        arguments = [item, scratch, *words[_ARGUMENTS:]]
+        kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+        builder.call(builder.inttoptr(words[_CODE], kind.as_pointer()), arguments)
+
+    return types.void, emit
+
+
+@operation
+def _relax(give_way: Any) -> Typed:
+    """Wait a moment; or let another thread, such as the one we wait for, have this core."""
+
+    def emit(builder: Any, give_way: Any) -> None:
+        with builder.if_else(give_way) as (yielding, pausing):
+            with yielding:
+                call(builder, "sched_yield", I32)
+            with pausing:
+                if platform.machine() == "x86_64":
+                    call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void, emit
+
+
+@inline
+def _wait(shared: Pointer, done: int, upcoming: int, upcoming_bytes: int) -> None:
+    """Until that many tickets are done, keep memory busy with what this thread reads next."""
+    fetched, pauses = 0, 0
+    while atomic_load(shared + _DONE) < done:
+        if fetched < min(upcoming_bytes, _MOST_PREFETCH_BYTES):
+            prefetch(view(upcoming + fetched, "int8"), 1024, 2)
+            fetched += 1024
+        else:
+            pauses += 1
+            _relax(pauses > _PAUSES_BEFORE_YIELDING)
+
+
+@inline
+def _draw_tickets(shared: Pointer, thread: int) -> bool:
+    """Work until no ticket is left to draw, and say whether there was any."""
+    origin, launch = -1, shared
+    while True:
+        ticket = atomic_load(shared + _DRAWN)
+        if ticket >= atomic_load(shared + _ISSUED):
+            return origin >= 0
+        if not atomic_replace(shared + _DRAWN, ticket, ticket + 1):
+            continue
+        # The program cannot end while we hold a ticket, so from here on it is safe to read.
+        if origin != shared[_ORIGIN]:
+            origin, launch = shared[_ORIGIN], view(shared[_PROGRAM], "int64")
+        while ticket - origin >= launch[_END]:
+            launch = launch + _LAUNCH_WORDS
+        start = (ticket - origin - launch[_FIRST]) * launch[_GRAIN]
+        stop = min(start + launch[_GRAIN], launch[_ITEMS])
+        size = launch[_INPUT_BYTES]
+        _wait(shared, origin + launch[_FIRST], launch[_INPUT] + start * size, (stop - start) * size)
+        for item in range(start, stop):
+            _run_item(launch, item, shared[_SCRATCH] + thread * shared[_SCRATCH_BYTES])
+        atomic_add(shared + _DONE, 1)
+
+
+def _lead(shared: Pointer, program: int, tickets: int) -> None:
+    origin = shared[_ISSUED]
+    shared[_PROGRAM], shared[_ORIGIN] = program, origin
+    atomic_add(shared + _ISSUED, tickets)
+    _draw_tickets(shared, 0)
+    _wait(shared, origin + tickets, 0, 0)
+
+
+def _follow(shared: Pointer, thread: int) -> None:
+    idle = 0
+    while idle < _IDLE_YIELDS:
+        idle = 0 if _draw_tickets(shared, thread) else idle + 1
+        _relax(idle > 0)
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Callable[..., None]
+    items: int
+    arguments: Sequence[Tensor | int | float]
+    grain: int = 1  # Items a ticket.
+    scratch: int = 0  # How many float32 an item needs.
+    streams: Tensor | None = None  # Item i reads streams[i], which no launch writes.
+
+
+class Program:
+    """Launches in the form that threads read. It holds addresses, not the tensors."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._words = np.zeros((len(launches), _LAUNCH_WORDS), np.int64)
+        self.address: int = self._words.ctypes.data
+        self.scratch = max((launch.scratch for launch in launches), default=0)
+        self.tickets = 0
+        for row, launch in zip(self._words, launches, strict=True):
+            kinds, words = zip(*map(_as_word, launch.arguments), strict=True)
+            code = compile_function(launch.kernel, (types.int64, _POINTERS[torch.float32], *kinds))
+            first, streams = self.tickets, launch.streams
+            self.tickets += -(-launch.items // launch.grain)
+            stream = (0, 0)
+            if streams is not None:
+                stream = (streams.data_ptr(), streams.stride(0) * streams.element_size())
+            head = (code.address, first, self.tickets, launch.items, launch.grain, *stream)
+            row[: _ARGUMENTS + len(words)] = head + words
+
+
+def _as_word(argument: Tensor | int | float) -> tuple[Any, int]:
+    if isinstance(argument, int):
+        return types.int64, argument
+    if isinstance(argument, float):
+        return types.int64, int.from_bytes(struct.pack("<f", argument), "little")
+    return _POINTERS[argument.dtype], argument.data_ptr()
+
+
+class Team:
+    """The calling thread and `size - 1` others, which sleep when there is no work."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._shared = torch.zeros(_SCRATCH_BYTES + 1, dtype=torch.int64)
+        self._scratch = torch.empty(size, 0)
+        shared = _POINTERS[torch.int64]
+        self._lead = callable_without_gil(_lead, (shared, types.int64, types.int64))
+        self._follow = callable_without_gil(_follow, (shared, types.int64))
+        self._closed = False
+        self._alarms = [threading.Lock() for _ in range(size - 1)]  # Released to wake a thread.
+        self._threads = [
+            threading.Thread(target=self._work, args=pair, name="kernels", daemon=True)
+            for pair in enumerate(self._alarms, start=1)
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(self, program: Program) -> None:
+        if program.scratch > self._scratch.shape[1]:
+            self._scratch = torch.empty(self.size, -(-program.scratch // 1024) * 1024)
+            self._shared[_SCRATCH] = self._scratch.data_ptr()
+            self._shared[_SCRATCH_BYTES] = self._scratch[0].nbytes
+        if program.tickets > 1:
+            self._wake()
+        self._lead(self._shared.data_ptr(), program.address, program.tickets)
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake()
+        for thread in self._threads:
+            thread.join()
+
+    def _wake(self) -> None:
+        for alarm in self._alarms:
+            if alarm.locked():
+                alarm.release()
+
+    def _work(self, thread: int, alarm: threading.Lock) -> None:
+        while not self._closed and alarm.acquire():
+            self._follow(self._shared.data_ptr(), thread)

@@ -1,0 +1,165 @@
+"""What a backend provides. Every kernel is invariant: a row's bits depend on that row alone.
+
+A batch is a flat list of rows, each a position in the sequence that sits in some seat. All that
+kernels know of a sequence is in `Seats`, on the device, so a guess that one step samples feeds the
+next with no trip to the host. Kernels write into tensors that the caller owns, so that a run of
+them can be captured once and replayed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Seats:
+    """The running sequences, one a seat. Unless noted, a tensor is [seats]."""
+
+    tokens: Tensor  # int32 [seats, length]: the prompt, the output, then any guesses
+    pages: Tensor  # int32 [seats, length / PAGE_SIZE]
+    prompt_length: Tensor  # int32
+    noise_key: Tensor  # int64: a hash of the seed and the sample's index
+    temperature: Tensor  # float32; 0 is greedy
+    top_k: Tensor  # int32; 0 is off
+    top_p: Tensor  # float32
+    min_p: Tensor  # float32
+    repetition_penalty: Tensor  # float32
+    frequency_penalty: Tensor  # float32
+    presence_penalty: Tensor  # float32
+    bias_count: Tensor  # int32
+    bias_ids: Tensor  # int32 [seats, most], distinct
+    bias_values: Tensor  # float32 [seats, most]
+    min_length: Tensor  # int32: no stop id may take a position below this
+    stop_count: Tensor  # int32
+    stop_ids: Tensor  # int32 [seats, most]
+    keep_processed: Tensor  # int32: whether `sample` leaves the processed logits behind
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A batch. The rows of one seat are adjacent, at consecutive positions."""
+
+    seats: Tensor  # int32 [rows]
+    positions: Tensor  # int32 [rows]
+
+    def __len__(self) -> int:
+        return self.seats.shape[0]
+
+    def __getitem__(self, part: slice) -> Self:
+        return type(self)(self.seats[part], self.positions[part])
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight matrix in the layout that its backend likes."""
+
+    data: Tensor
+    outputs: int
+    inputs: int
+    gated: bool = False
+    scales: Tensor | None = None  # Of each output, where `data` is int8.
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One layer's pages, in the layout that its backend likes. Unwritten slots may hold NaN."""
+
+    keys: Tensor
+    values: Tensor
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class Scores:
+    """For each row, how one token fares. Of equal tokens the lowest id comes first."""
+
+    logprobs: Tensor  # float32 [rows]
+    ranks: Tensor  # int32 [rows], from 1
+    top_ids: Tensor  # int32 [rows, most], best first
+    top_logprobs: Tensor  # float32 [rows, most]
+
+
+class Kernels(ABC):
+    """One thread at a time may use an instance."""
+
+    device: torch.device
+    name: str  # Changes whenever the bits do, so it is part of the fingerprint.
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes that the device has left."""
+
+    @abstractmethod
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """How keys and values are held for a model with such weights."""
+
+    @abstractmethod
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
+        """Room for one layer's keys and values."""
+
+    @abstractmethod
+    def new_activations(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """A [rows, width] buffer for a model whose weights are `dtype`; float32 gives float32."""
+
+    @abstractmethod
+    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
+        """Take in an [outputs, inputs] weight. Only a draft's may be `rounded`, to run faster."""
+
+    @abstractmethod
+    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
+        """Look up each row's token. An id that the table lacks gives zeros."""
+
+    @abstractmethod
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+    ) -> None:
+        """Of every row, or of the picked ones (int32). `x` and `weight` are float32."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+        """Write, or add, x·weightᵀ; with a gate, silu(x·gateᵀ) times that.
+
+        An `out` narrower than the matrix gets its first outputs.
+        """
+
+    @abstractmethod
+    def attention(
+        self, qkv: Tensor, rotary: Tensor, cache: KVCache, seats: Seats, rows: Rows, out: Tensor
+    ) -> None:
+        """Rotate queries and keys, store every row's keys and values, then attend causally.
+
+        Keys and values are always read back from the cache. `qkv` is spoiled.
+        `rotary` is float32 [length, head_dim]: cosines, then sines.
+        """
+
+    @abstractmethod
+    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
+        """Choose the token after each row, as a pure function of its logits and its seat.
+
+        Only the tokens up to the row's own position count as its history. `lead` gets the
+        winner's distance from the runner-up, noise included. The id is valid even for NaN logits.
+        """
+
+    @abstractmethod
+    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
+        """Write each id into its seat's tokens, after its row."""
+
+    @abstractmethod
+    def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
+        """Score one id a row, and list as many of the best as `alternatives` (int32) says."""
+
+    @abstractmethod
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        """Record the kernels that `run` calls, and return what replays them.
+
+        `run` must do nothing else, and the caller keeps its tensors alive.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give back threads and the like."""
