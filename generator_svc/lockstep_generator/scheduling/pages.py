@@ -1,0 +1,80 @@
+"""The pages of the KV cache: who holds them, and which are kept for their prefix."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from lockstep_generator.request import Token
+
+PAGE_SIZE = 16
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE)
+
+
+def root_key(salt: str) -> bytes:
+    return hashlib.sha256(b"salt" + salt.encode()).digest()
+
+
+def page_key(previous: bytes, ids: Iterable[int]) -> bytes:
+    """Names a full page by its ids and all before them. A collision would break the promise."""
+    return hashlib.sha256(b"page" + previous + array("q", ids).tobytes()).digest()
+
+
+@dataclass(eq=False, slots=True)
+class Page:
+    """One use of a place in the cache. The target and the draft have the same places."""
+
+    index: int
+    holders: int = 1
+    key: bytes | None = None
+    drafted: bool = False  # Whether the draft's keys and values are here too.
+    # The scores of this page's own tokens, with that many alternatives; -1 when there are none.
+    scores: tuple[Token, ...] = ()
+    alternatives: int = -1
+
+
+class PagePool:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # A stack, so that memory which was never touched is taken last.
+        self._empty = list(reversed(range(size)))
+        self._by_key: dict[bytes, Page] = {}
+        self._idle: OrderedDict[Page, None] = OrderedDict()  # Cached and unheld, oldest first.
+
+    @property
+    def available(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def find(self, key: bytes) -> Page | None:
+        return self._by_key.get(key)
+
+    def take(self) -> Page:
+        if self._empty:
+            return Page(self._empty.pop())
+        evicted, _ = self._idle.popitem(last=False)
+        assert evicted.key is not None
+        del self._by_key[evicted.key]
+        return Page(evicted.index)
+
+    def hold(self, page: Page) -> None:
+        page.holders += 1
+        self._idle.pop(page, None)
+
+    def publish(self, page: Page, key: bytes) -> Page:
+        """Offer a full page for reuse. Returns the page under that key, which may be a twin."""
+        if key not in self._by_key:
+            page.key, self._by_key[key] = key, page
+        return self._by_key[key]
+
+    def release(self, pages: list[Page]) -> None:
+        # Backwards, so that a prefix is evicted from its end.
+        for page in reversed(pages):
+            page.holders -= 1
+            if page.holders == 0 and page.key is None:
+                self._empty.append(page.index)
+            elif page.holders == 0:
+                self._idle[page] = None
