@@ -1,0 +1,62 @@
+"""The one loop: plan, guess, execute, commit. Plain decoding is a step with no guesses."""
+
+import time
+
+from lockstep_generator.execution.executor import Executor
+from lockstep_generator.execution.seating import Seating
+from lockstep_generator.limits import Limits
+from lockstep_generator.request import Request
+from lockstep_generator.scheduling.scheduler import Scheduler
+from lockstep_generator.scheduling.sequence import Sequence, Update
+from lockstep_generator.speculation.speculator import Speculator
+
+
+class Engine:
+    """Any thread may call `accept`. All else belongs to one thread."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        scheduler: Scheduler,
+        seating: Seating,
+        executor: Executor,
+        speculator: Speculator | None,
+    ) -> None:
+        self.limits, self.scheduler = limits, scheduler
+        self._seating, self._executor, self._speculator = seating, executor, speculator
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def accept(self, request: Request) -> Sequence:
+        """The sequence to `add` for a request, or InvalidRequestError."""
+        self.limits.check(request)
+        return Sequence(request, self.limits)
+
+    def add(self, sequence: Sequence) -> None:
+        self.scheduler.add(sequence)
+
+    def cancel(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+
+    def step(self) -> list[Update]:
+        chunks = self.scheduler.plan()
+        if not chunks:
+            return []
+        for chunk in chunks:
+            self._seating.stage_chunk(chunk)
+        if self._speculator:
+            self._speculator.propose(chunks)
+
+        started = time.perf_counter()
+        results = self._executor.run(chunks)
+        seconds = time.perf_counter() - started
+
+        updates = [
+            self.scheduler.commit(chunk, scores, samples)
+            for chunk, (scores, samples) in zip(chunks, results, strict=True)
+        ]
+        if self._speculator:
+            self._speculator.learn(updates, self.scheduler.planned_rows, seconds)
+        return updates

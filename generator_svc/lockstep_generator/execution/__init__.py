@@ -1,0 +1,1 @@
+"""Turns a plan into tensors, runs the models and reads their results."""

@@ -1,0 +1,1 @@
+"""One decoder, its description and its weights."""

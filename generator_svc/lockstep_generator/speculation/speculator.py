@@ -1,0 +1,91 @@
+"""Lengthens a step's chunks with guesses, from lookup and from the draft, as the policy says."""
+
+import time
+from weakref import WeakKeyDictionary
+
+from lockstep_generator.execution.seating import Seating
+from lockstep_generator.scheduling.scheduler import Scheduler
+from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
+from lockstep_generator.speculation.drafter import Drafter
+from lockstep_generator.speculation.lookup import Lookup
+from lockstep_generator.speculation.policy import Policy
+from lockstep_generator.speculation.run import Guess, Run
+
+
+class Speculator:
+    def __init__(
+        self, scheduler: Scheduler, seating: Seating, policy: Policy, drafter: Drafter | None
+    ) -> None:
+        self._scheduler, self._seating = scheduler, seating
+        self._policy, self._drafter = policy, drafter
+        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._runs: list[Run] = []
+
+    def propose(self, chunks: list[Chunk]) -> None:
+        """Only a sequence that is down to its last known token guesses: no first token waits."""
+        self._runs = growing = [
+            Run(chunk)
+            for chunk in chunks
+            if chunk.sequence.request.speculate and len(chunk.rows) == len(chunk.sampling_rows) == 1
+        ]
+        self._policy.begin(self._runs)
+        for run in self._runs:
+            lookup = self._lookups.setdefault(run.chunk.sequence, Lookup())
+            lookup.extend(run.chunk.sequence.ids[len(lookup) :])
+        while growing:
+            for run in growing:
+                self._look_up(run)
+            growing = self._draft(growing)
+        for run in self._runs:
+            self._lookups[run.chunk.sequence].truncate(run.chunk.end)
+
+    def learn(self, updates: list[Update], rows: int, seconds: float) -> None:
+        """Hear how the step went, and how long the target took over its rows."""
+        by_sequence = {update.sequence: update for update in updates}
+        outcomes = {run: by_sequence[run.chunk.sequence] for run in self._runs}
+        self._policy.learn(outcomes, rows, seconds)
+        self._runs = []
+
+    def _look_up(self, run: Run) -> None:
+        """Take lookup's guesses for as long as they are wanted."""
+        lookup = self._lookups[run.chunk.sequence]
+        # It falls behind, and so stops, at a guess that stays on the device.
+        while len(lookup) == run.end and self._is_open(run) and (match := lookup.find()):
+            token = lookup.token(match)
+            run.offers[len(run.guesses)] = match.length, token
+            rows, behind = self._scheduler.planned_rows, self._behind(run)
+            if not self._policy.wants_lookup(run, match.length, rows, behind):
+                return
+            self._add(run, Guess(token, from_draft=False), checked=True)
+
+    def _draft(self, runs: list[Run]) -> list[Run]:
+        """Give one more guess to the runs that want it, and return those that may go on."""
+        behind = {run: rows for run in runs if self._is_open(run) and (rows := self._behind(run))}
+        chosen = self._policy.wants_draft(behind, self._scheduler.planned_rows)
+        if self._drafter is None or not chosen:
+            return []
+        started = time.perf_counter()
+        guesses, rows = self._drafter.guess(chosen)
+        self._policy.timed_draft(rows, time.perf_counter() - started)
+        for run, guess in guesses.items():
+            wanted = self._policy.wants_checked(run, guess, self._scheduler.planned_rows)
+            self._add(run, guess, wanted and self._is_open(run))
+        return [run for run in guesses if run.chunk.guesses == len(run.guesses)]
+
+    def _add(self, run: Run, guess: Guess, checked: bool) -> None:
+        sequence, known = run.chunk.sequence, () if guess.token is None else (guess.token,)
+        if checked:
+            if self._scheduler.add_guess(run.chunk) or not guess.from_draft:
+                self._seating.stage(sequence, run.end, known)
+            self._lookups[sequence].extend(known)
+        run.guesses.append(guess)
+
+    def _is_open(self, run: Run) -> bool:
+        """Whether there is room, and use, for another guess."""
+        ended = bool(run.guesses) and run.guesses[-1].token in run.chunk.sequence.stop_ids
+        return not ended and self._scheduler.has_room_for_guess(run.chunk)
+
+    def _behind(self, run: Run) -> int | None:
+        if self._drafter is None or not self._drafter.reaches(run):
+            return None
+        return self._drafter.rows_behind(run)

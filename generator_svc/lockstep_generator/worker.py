@@ -1,0 +1,94 @@
+"""Runs the engine in a thread of its own, and hands its updates to asyncio."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from queue import SimpleQueue
+
+from lockstep.errors import LockstepError, OverloadedError
+from lockstep_generator.engine import Engine
+from lockstep_generator.scheduling.sequence import Sequence, Update
+
+logger = logging.getLogger(__name__)
+
+
+class Worker:
+    """Its methods belong to the event loop that it was made in."""
+
+    def __init__(self, engine: Engine, max_waiting: int) -> None:
+        self.engine = engine
+        self._max_waiting = max_waiting
+        self._loop = asyncio.get_running_loop()
+        self._inboxes: dict[Sequence, asyncio.Queue[Update]] = {}
+        self._orders: SimpleQueue[tuple[Callable[[Sequence], None], Sequence] | None] = (
+            SimpleQueue()
+        )
+        self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def running(self, sequence: Sequence) -> Iterator[AsyncIterator[Update]]:
+        """Run a sequence for as long as the block lasts, and give its updates."""
+        if len(self._inboxes) - len(self.engine.scheduler.running) >= self._max_waiting:
+            raise OverloadedError(f"The queue is full: --max-waiting is {self._max_waiting}.")
+        inbox = self._inboxes[sequence] = asyncio.Queue()
+        self._orders.put((self.engine.add, sequence))
+        try:
+            yield _merged(inbox)
+        finally:
+            del self._inboxes[sequence]
+            self._orders.put((self.engine.cancel, sequence))
+
+    def stop(self) -> None:
+        """Wait for the step under way, whose kernels are using memory that exiting would free."""
+        self._orders.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while True:
+            while not (self._orders.empty() and self.engine.busy):
+                if (order := self._orders.get()) is None:
+                    return
+                act, sequence = order
+                act(sequence)
+            self._loop.call_soon_threadsafe(self._deliver, self._step())
+
+    def _step(self) -> list[Update]:
+        try:
+            return self.engine.step()
+        except Exception:
+            logger.exception("a step failed")
+        # Any sequence of the step may be half committed, or gone without its last update.
+        waiting, error = self.engine.scheduler.waiting, LockstepError("The generator failed.")
+        failed = [sequence for sequence in self._inboxes.copy() if sequence.seat >= 0]
+        failed = [sequence for sequence in failed if sequence not in waiting]
+        for sequence in failed:
+            self.engine.cancel(sequence)
+        return [Update(sequence, error=error) for sequence in failed]
+
+    def _deliver(self, updates: list[Update]) -> None:
+        for update in updates:
+            news = update.prompt_tokens or update.tokens or update.finish_reason or update.error
+            if news and (inbox := self._inboxes.get(update.sequence)):
+                inbox.put_nowait(update)
+
+
+async def _merged(inbox: asyncio.Queue[Update]) -> AsyncIterator[Update]:
+    """Updates up to the last. Those that pile up while the reader is busy come as one."""
+    while True:
+        parts = [await inbox.get()]
+        while not (inbox.empty() or parts[-1].finish_reason):
+            parts.append(inbox.get_nowait())
+        last = parts[-1]
+        if last.error:
+            raise last.error
+        yield Update(
+            last.sequence,
+            [token for part in parts for token in part.prompt_tokens],
+            [token for part in parts for token in part.tokens],
+            last.finish_reason,
+        )
+        if last.finish_reason:
+            return
