@@ -1,0 +1,96 @@
+"""On every backend, a row's bits depend on neither its neighbours nor the number of threads."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support import kernels as call
+from tests.support.engines import random_requests
+from tests.support.kernels import assert_same_bits, randn
+
+
+@pytest.mark.parametrize("kind", ["plain", "gated", "added", "rounded"])
+def test_linear(kernels_by_threads, dtype, kind):
+    x, weight = randn(70, 1100), randn(150, 1100, seed=1).to(dtype) / 32
+    onto = randn(70, 150, seed=2)
+
+    def compute(kernels, rows):
+        options = {
+            "plain": {},
+            "gated": {"gate": weight.flip(0)},
+            "added": {"onto": onto[rows]},
+            "rounded": {"rounded": True},
+        }
+        return call.linear(kernels, x[rows], weight, **options[kind])
+
+    whole = compute(kernels_by_threads[1], slice(None))
+    for count in (1, 2, 3, 4, 5, 6, 7, 13, 25, 65):
+        rows = slice(3, 3 + count)
+        assert_same_bits(compute(kernels_by_threads[1 + count % 3], rows), whole[rows])
+
+
+def test_rms_norm(kernels_by_threads, dtype):
+    x, weight = randn(40, 333), randn(333, seed=1)
+    whole = call.rms_norm(kernels_by_threads[2], x, weight, dtype)
+    assert_same_bits(call.rms_norm(kernels_by_threads[1], x[17:18], weight, dtype), whole[17:18])
+    picks = [39, 0, 5]
+    assert_same_bits(call.rms_norm(kernels_by_threads[3], x, weight, dtype, picks), whole[picks])
+
+
+@pytest.mark.parametrize("shape", [(2, 2, 64), (6, 2, 22), (7, 1, 80)], ids=str)
+def test_attention_is_the_same_for_prefill_decode_and_verify(kernels_by_threads, dtype, shape):
+    heads, kv_heads, head_dim = shape
+    qkvs = [randn(n, (heads + 2 * kv_heads) * head_dim, seed=n) for n in (150, 41, 67)]
+    alone = [call.Attention(kernels_by_threads[1], dtype, *shape)((0, 0, qkv))[0] for qkv in qkvs]
+
+    rng, done = random.Random(0), [0, 0, 0]
+    attention = call.Attention(kernels_by_threads[2], dtype, *shape, seed=1)
+    while seats := [seat for seat in rng.sample(range(3), 3) if done[seat] < len(qkvs[seat])]:
+        spans = [slice(done[seat], done[seat] + rng.choice([1, 1, 5, 9, 30])) for seat in seats]
+        parts = [(seat, at.start, qkvs[seat][at]) for seat, at in zip(seats, spans, strict=True)]
+        for seat, span, out in zip(seats, spans, attention(*parts), strict=True):
+            assert_same_bits(out, alone[seat][span])
+            done[seat] = span.stop
+
+
+def test_attention_takes_nothing_from_a_later_position_even_if_it_is_nan(kernels, dtype):
+    qkv = randn(21, 6 * 64)
+    (clean,) = call.Attention(kernels, dtype, 2, 2, 64)((0, 0, qkv[:20]))
+    qkv[20] = torch.nan
+    (spoiled,) = call.Attention(kernels, dtype, 2, 2, 64)((0, 0, qkv))
+    assert_same_bits(spoiled[:20], clean)
+
+
+def test_sample(kernels_by_threads):
+    requests, logits = random_requests(random.Random(0), 24), 3 * randn(24, 211)
+    together = call.sample(kernels_by_threads[2], logits, requests)
+    for row, request in enumerate(requests):
+        alone = call.sample(kernels_by_threads[1], logits[row : row + 1], [request])
+        for one, many in zip(alone, together, strict=True):
+            assert_same_bits(one, many[row : row + 1])
+
+
+def test_score(kernels_by_threads):
+    logits, ids = 3 * randn(9, 1001), list(range(0, 900, 100))
+    together = call.score(kernels_by_threads[2], logits, ids, 20)
+    alone = call.score(kernels_by_threads[1], logits[4:5], ids[4:5], 3)
+    for one, many in zip(alone, together, strict=True):
+        assert_same_bits(one, many[4:5, :3] if one.ndim == 2 else many[4:5])
+
+
+def test_a_replay_equals_the_calls_that_it_captured(kernels, dtype):
+    weight = randn(90, 90).to(dtype)
+    matrix, x = kernels.pack(weight), call.put(kernels, torch.zeros(5, 90), dtype)
+    middle, out = call.blank(kernels, 5, 90, dtype), call.blank(kernels, 5, 90, dtype)
+
+    def twice():
+        kernels.linear(x, matrix, middle)
+        kernels.linear(middle, matrix, out)
+
+    replay = kernels.capture(twice)
+    for seed in range(3):
+        x.copy_(randn(5, 90, seed=seed))
+        replay()
+        expected = call.linear(kernels, call.linear(kernels, x.cpu(), weight), weight)
+        assert_same_bits(out.cpu().float(), expected)

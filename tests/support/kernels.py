@@ -1,0 +1,114 @@
+"""Calls a backend's kernels on plain CPU tensors, and gives plain CPU tensors back."""
+
+import torch
+
+from lockstep_generator.execution.seating import Seating
+from lockstep_generator.kernels.interface import Rows, Scores
+from lockstep_generator.limits import Limits
+from lockstep_generator.models.rotary import frequencies, rotary_table
+from lockstep_generator.request import Request
+from lockstep_generator.scheduling.pages import PAGE_SIZE
+from lockstep_generator.scheduling.sequence import Chunk, Sequence
+
+MAX_LENGTH = 640
+
+
+def randn(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+def assert_same_bits(left, right):
+    assert left.shape == right.shape
+    assert torch.equal(left.contiguous().view(torch.uint8), right.contiguous().view(torch.uint8))
+
+
+def blank(kernels, rows, width, dtype):
+    """A buffer whose padding, like its content, is NaN: no kernel may let either through."""
+    buffer = kernels.new_activations(rows, width, dtype)
+    buffer.as_strided((rows * buffer.stride(0),), (1,)).fill_(torch.nan)
+    return buffer
+
+
+def put(kernels, values, dtype):
+    return blank(kernels, *values.shape, dtype).copy_(values)
+
+
+def integers(kernels, values):
+    return torch.tensor(values, dtype=torch.int32, device=kernels.device)
+
+
+def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None):
+    matrix = kernels.pack(weight, gate=gate, rounded=rounded)
+    if onto is None:
+        out = blank(kernels, len(x), outputs or len(weight), weight.dtype)
+    else:
+        out = put(kernels, onto, torch.float32)
+    kernels.linear(put(kernels, x, weight.dtype), matrix, out, add=onto is not None)
+    return out.cpu().float()
+
+
+def rms_norm(kernels, x, weight, dtype, picks=None):
+    out = blank(kernels, len(picks or x), x.shape[1], dtype)
+    picks = picks and integers(kernels, picks)
+    kernels.rms_norm(put(kernels, x, torch.float32), weight.to(kernels.device), 1e-5, out, picks)
+    return out.cpu().float()
+
+
+def seated(kernels, requests, vocab_size):
+    """Seats for these requests, in order."""
+    limits = Limits(vocab_size, (2,), MAX_LENGTH, 20, 16)
+    seating = Seating(kernels.device, len(requests), limits)
+    for seat, request in enumerate(requests):
+        sequence = Sequence(request, limits)
+        sequence.seat = seat
+        seating.stage_chunk(Chunk(sequence, 0, 1, just_seated=True))
+    seating.flush()
+    return seating.seats
+
+
+def sample(kernels, logits, requests):
+    """The token after each request's last, its lead, and the logits that are left behind."""
+    seats = seated(kernels, requests, logits.shape[1])
+    last = [len(request.prompt_ids) + len(request.resumed_ids) - 1 for request in requests]
+    rows = Rows(integers(kernels, range(len(last))), integers(kernels, last))
+    ids, lead = integers(kernels, [0] * len(last)), torch.zeros(len(last), device=kernels.device)
+    logits = put(kernels, logits, torch.float32)
+    kernels.sample(logits, seats, rows, ids, lead)
+    return ids.cpu(), lead.cpu(), logits.cpu()
+
+
+def score(kernels, logits, ids, alternatives):
+    def empty(dtype, *width):
+        return torch.zeros(len(ids), *width, dtype=dtype, device=kernels.device)
+
+    real, whole = torch.float32, torch.int32
+    out = Scores(empty(real), empty(whole), empty(whole, alternatives), empty(real, alternatives))
+    counts = integers(kernels, [alternatives] * len(ids))
+    kernels.score(put(kernels, logits, real), integers(kernels, ids), counts, out)
+    return [tensor.cpu() for tensor in vars(out).values()]
+
+
+class Attention:
+    """One layer's cache, full of NaN, with each seat's pages scattered over it."""
+
+    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0):
+        self.kernels, self.dtype, self.width = kernels, dtype, heads * head_dim
+        pages = seats * MAX_LENGTH // PAGE_SIZE
+        self.cache = kernels.new_cache(pages, kv_heads, head_dim, kernels.cache_dtype(dtype))
+        self.cache.keys.fill_(torch.nan)
+        self.cache.values.fill_(torch.nan)
+        self.seats = seated(kernels, [Request((0,))] * seats, 10)
+        order = torch.randperm(pages, generator=torch.Generator().manual_seed(seed))
+        self.seats.pages.copy_(order.view(seats, -1))
+        self.rotary = rotary_table(frequencies({"rope_theta": 1e4}, head_dim), MAX_LENGTH)
+
+    def __call__(self, *parts):
+        """Each part is (seat, first position, qkv). Returns each part's output."""
+        kernels = self.kernels
+        seats = [seat for seat, _, qkv in parts for _ in qkv]
+        positions = [start + row for _, start, qkv in parts for row in range(len(qkv))]
+        rows = Rows(integers(kernels, seats), integers(kernels, positions))
+        qkv = put(kernels, torch.cat([qkv for _, _, qkv in parts]), self.dtype)
+        out = blank(kernels, len(rows), self.width, self.dtype)
+        kernels.attention(qkv, self.rotary.to(kernels.device), self.cache, self.seats, rows, out)
+        return out.cpu().float().split([len(qkv) for _, _, qkv in parts])
