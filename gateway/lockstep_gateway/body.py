@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect
 from lockstep.errors import InvalidRequestError
 from lockstep.settings import Settings
 from lockstep_gateway.errors import BodyTooLargeError, over_limit
+from lockstep_gateway.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -24,6 +25,7 @@ async def read_body(request: Request, schema: type[Schema], settings: Settings) 
     """The content type need not be JSON's: `curl -d` sends a form's."""
     data = await _read_bytes(request, settings.max_body_bytes)
     document = _parse(data, request.headers.get("content-type", ""), settings.max_json_depth)
+    refuse_unsupported(document, schema.model_fields)
     try:
         return schema.model_validate(document)
     except ValidationError as error:
@@ -104,6 +106,8 @@ def _refusal(error: ErrorDetails) -> InvalidRequestError:
     if error["type"] == "value_error":
         return InvalidRequestError(f"{param} {error['ctx']['error']}.", param)
     found = reprlib.repr(error["input"])
+    if error["type"] == "string_unicode":
+        return InvalidRequestError(f"{param} is not valid Unicode: it has a lone surrogate.", param)
     if error["type"] in ("model_type", "dict_type"):
         return InvalidRequestError(f"{param} must be an object, not {found}.", param)
     if error["msg"].startswith("Input should be "):

@@ -21,7 +21,6 @@ from lockstep_gateway.replies import Asked, ChatReply, CompletionReply, Reply
 from lockstep_gateway.responses import EventWriter, WhileConnected, json_response
 from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from lockstep_gateway.translation import Job, chat_job, chat_prompt, completion_job
-from lockstep_gateway.unsupported import refuse_unsupported
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +57,6 @@ class Routes:
     async def tokenize(self, request: Request) -> Response:
         """Turn a text or a conversation into ids."""
         body = await read_body(request, TokenizeBody, self._settings)
-        refuse_unsupported(body.model_extra or {})
         prompt: str | Chat
         if body.prompt is not None and body.messages is None:
             prompt = body.prompt

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -82,13 +82,13 @@ LogitBias = Annotated[
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(strict=True, extra="allow", use_attribute_docstrings=True)
+    model_config = ConfigDict(strict=True, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, data: object) -> object:
         if isinstance(data, dict):
-            return {name: value for name, value in data.items() if value is not None}
+            return {name: data[name] for name in cls.model_fields if data.get(name) is not None}
         return data
 
 
@@ -102,7 +102,7 @@ class ChatMessage(Shape):
     content: Annotated[
         Items[TextPart], BeforeValidator(_parts, json_schema_input_type=str | list[TextPart])
     ] = []
-    """Parts are joined with newlines."""
+    """Parts are joined with newlines. Only the assistant's may be left out."""
     name: str | None = None
     tool_calls: Any = None
     """Not supported: must be empty."""
@@ -114,6 +114,12 @@ class ChatMessage(Shape):
     def _no_calls(cls, value: object) -> None:
         if value:
             raise ValueError("is not supported here, and ignoring it would change the output")
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError(f"needs a content, as every {self.role} message does")
+        return self
 
 
 class StreamOptions(Shape):

@@ -14,7 +14,6 @@ from lockstep_gateway.schemas import (
     GenerationBody,
     TemplateFields,
 )
-from lockstep_gateway.unsupported import refuse_unsupported
 
 _COMPLETION_MAX_TOKENS = 16
 _SAME_IN_BOTH = tuple(GenerationBody.model_fields.keys() & Options.__annotations__.keys())
@@ -70,7 +69,6 @@ def _message(message: ChatMessage) -> Message:
 
 
 def _job(prompts: list[Prompt], body: GenerationBody, settings: Settings) -> Job:
-    refuse_unsupported(body.model_extra or {}, body.n)
     if body.n > settings.max_n:
         raise InvalidRequestError(over_limit(f"n is {body.n}", "max_n", settings.max_n), "n")
     if (count := len(prompts) * body.n) > settings.max_request_sequences:

@@ -1,6 +1,6 @@
 """Fields of other servers that would change the output, and that Lockstep does not have."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -71,12 +71,14 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
 )
 
 
-def refuse_unsupported(unknown: Mapping[str, Any], n: int = 1) -> None:
-    """`unknown` is what the route's schema lacks. The rest of it, such as `user`, is ignored."""
-    for name, value in unknown.items():
-        if name == "best_of" and value == n:
+def refuse_unsupported(document: Mapping[str, Any], supported: Container[str]) -> None:
+    """Any other field that the route does not have, such as `user`, is ignored."""
+    for name, harmless in _HARMLESS_VALUES.items():
+        value = document.get(name)
+        if value is None or value in harmless or name in supported:
             continue
-        if name in _HARMLESS_VALUES and value not in _HARMLESS_VALUES[name]:
-            raise InvalidRequestError(
-                f"{name} is not supported here, and ignoring it would change the output.", name
-            )
+        if name == "best_of" and value == document.get("n"):
+            continue
+        raise InvalidRequestError(
+            f"{name} is not supported here, and ignoring it would change the output.", name
+        )
