@@ -1,0 +1,66 @@
+"""The real tokenizer service and a scripted generator on loopback, in a background thread."""
+
+import dataclasses
+from contextlib import ExitStack, contextmanager
+
+from anyio.from_thread import start_blocking_portal
+
+from lockstep.hub import vocabulary_hash
+from lockstep.serving import listening
+from lockstep.settings import Settings
+from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
+from tests.support import scripted
+
+# As real models do, the scripted one has a few ids that its tokenizer lacks.
+SPARE_IDS = 4
+
+
+class ScriptedStack:
+    def __init__(self, portal, folder, write_tokenizer):
+        self.portal = portal
+        self.tokenizer_size = write_tokenizer(folder)
+        self.generator = scripted.ScriptedGenerator(
+            self.tokenizer_size + SPARE_IDS, vocabulary_hash(folder)
+        )
+        self.settings = Settings(model=str(folder), port=0)
+        self._ports = {"tokenizer": 0, "generator": 0}
+        self._servers = {"tokenizer": ExitStack(), "generator": ExitStack()}
+
+    @property
+    def addresses(self):
+        return {name: f"127.0.0.1:{port}" for name, port in self._ports.items()}
+
+    def start_tokenizer(self, **settings):
+        service = TokenizerService.load(dataclasses.replace(self.settings, **settings))
+        self._start("tokenizer", SERVICE_NAME, service)
+
+    def start_generator(self):
+        self._start("generator", scripted.SERVICE_NAME, self.generator)
+
+    def stop(self, name):
+        """It keeps its port for the next start."""
+        self._servers[name].close()
+
+    def _start(self, name, service_name, service):
+        server = listening(service_name, service.register, "127.0.0.1", self._ports[name])
+        self._ports[name] = self._servers[name].enter_context(
+            self.portal.wrap_async_context_manager(server)
+        )
+
+
+@contextmanager
+def scripted_stack(folder, write_tokenizer):
+    with start_blocking_portal(backend_options={"use_uvloop": True}) as portal:
+        stack = ScriptedStack(portal, folder, write_tokenizer)
+        try:
+            stack.start_tokenizer()
+            stack.start_generator()
+            yield stack
+        finally:
+            stack.stop("generator")
+            stack.stop("tokenizer")
+
+
+def byte_ids(text):
+    """One token for each byte, in both test tokenizers."""
+    return [3 + byte for byte in (text.encode() if isinstance(text, str) else text)]
