@@ -83,8 +83,7 @@ def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(workshop, drafts, 
     )
     torch.testing.assert_close(broken, sound, atol=0.01, rtol=0)
     with pytest.raises(AssertionError, match="the bits differ"):
-        for seed in range(5):
-            check_mix(workshop, drafts, lambda request: run_one(engine, request), seed)
+        check_mix(workshop, drafts, lambda request: run_one(engine, request), seed=1)
 
 
 def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(workshop, drafts):
@@ -103,7 +102,7 @@ def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(works
 
 @pytest.mark.parametrize("depth", range(1, 9))
 def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alone, depth):
-    """Sampled, penalised, cold, warm, preempted and resumed: a fault in its cache shows only here."""
+    """Sampled, penalised, warm, preempted and resumed: a fault in its cache shows only here."""
     rng = random.Random(depth)
     engine = workshop.engine(draft=drafts["self"], speculate=depth, kv_cache_tokens=176)
     requests = random_requests(rng, 24, longest_output=60)

@@ -1,0 +1,48 @@
+"""Every CPU gives the same bits, whatever its vector width."""
+
+import hashlib
+import os
+import platform
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from lockstep_generator.kernels import load_kernels
+from lockstep_generator.kernels.cpu.tiles import WIDTH
+from tests.support.engines import Workshop, random_requests, run
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
+
+AVX2 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
+
+
+def digest_of_answers(model):
+    engine = Workshop({2: load_kernels("cpu", 2)}, model).engine()
+    answers = run(engine, random_requests(random.Random(0), 40, longest_prompt=150))
+    return hashlib.sha256(repr([answer.bits for answer in answers]).encode()).hexdigest()
+
+
+def compiled_for(name, features, model):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.generator.kernels.cpu.test_instruction_sets", model],
+        env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
+        cwd=Path(__file__).parents[4],
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_kernels_compiled_for_avx2_give_this_machines_bits(target):
+    other = compiled_for("haswell", AVX2, target)
+    assert other.stdout.split() == ["16", digest_of_answers(target)], other.stderr
+
+
+def test_a_cpu_without_fused_multiply_add_is_refused(target):
+    assert "needs an x86-64 CPU with AVX2" in compiled_for("nehalem", "+sse4.2", target).stderr
+
+
+if __name__ == "__main__":
+    print(WIDTH, digest_of_answers(sys.argv[1]))

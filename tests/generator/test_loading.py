@@ -1,0 +1,114 @@
+"""What cannot start says why in one sentence, and the fingerprint follows the bits alone."""
+
+import json
+
+import pytest
+import torch
+
+from lockstep.settings import Settings
+from lockstep.startup import StartupError
+from lockstep_generator.capacity import plan_capacity
+from tests.support.models import edit_weights, write_model
+from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
+
+
+def refusal(workshop, **settings):
+    with pytest.raises(StartupError) as caught:
+        workshop.models(**settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic rope scaling"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn rope scaling"),
+        ({"num_key_value_heads": 4}, "equal groups"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
+    ],
+    ids=str,
+)
+def test_a_config_that_is_not_implemented(workshop, tmp_path, options, cause):
+    assert cause in refusal(workshop, model=str(write_model(tmp_path, **options)))
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda it: (it / "config.json").unlink(), "has no config.json"),
+        (lambda it: (it / "config.json").write_text("{"), "config.json cannot be read"),
+        (lambda it: (it / "model.safetensors").unlink(), "must be safetensors"),
+        (lambda it: (it / "model.safetensors").write_text("?"), "safetensors cannot be read"),
+        (lambda it: edit_weights(it, lambda w: w.pop("lm_head.weight")), "lack lm_head.weight"),
+        (
+            lambda it: edit_weights(it, lambda w: w.update({"model.norm.weight": torch.ones(3)})),
+            "model.norm.weight is torch.float32 [3]",
+        ),
+    ],
+)
+def test_a_damaged_folder(workshop, tmp_path, damage, cause):
+    damage(write_model(tmp_path))
+    assert cause in refusal(workshop, model=str(tmp_path))
+
+
+def test_a_draft_with_another_tokenizer(workshop, tmp_path):
+    """vLLM #10913"""
+    model, draft = write_model(tmp_path / "model"), write_model(tmp_path / "draft")
+    write_byte_level_tokenizer(model)
+    write_sentencepiece_tokenizer(draft)
+    assert "another tokenizer" in refusal(workshop, model=str(model), draft=str(draft), speculate=2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "free", "cause"),
+    [
+        ({}, 3e9, "Too little memory: the model needs 4.0 GB and 3.0 GB is free"),
+        ({}, 5e9, "set --max-model-len below 4800"),
+        ({"kv_cache_tokens": 10**6}, 20e9, "set --kv-cache-tokens below"),
+        ({"max_model_len": 9000}, 20e9, "the model's context is 8192"),
+        ({"max_model_len": 500, "kv_cache_tokens": 400}, 20e9, "too few for one sequence"),
+    ],
+)
+def test_a_capacity_that_cannot_be_had(settings, free, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan_capacity(Settings(**settings), 8192, int(free), 3_500_000_000, 200_000)
+
+
+def test_a_small_cache_shortens_the_context(workshop):
+    capacity = workshop.models(kv_cache_tokens=100).capacity
+    assert (capacity.max_model_len, capacity.pages) == (100, 7)
+
+
+def test_all_end_tokens_of_the_generation_config_count(workshop, tmp_path):
+    (write_model(tmp_path) / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [9, 4]})
+    )
+    assert workshop.engine(model=str(tmp_path)).limits.end_token_ids == (4, 9)
+
+
+def test_the_fingerprint_follows_what_changes_bits_and_nothing_else(workshop, drafts, tmp_path):
+    def fingerprint(**settings):
+        return workshop.models(**settings).fingerprint
+
+    def variant(name, **options):
+        return fingerprint(model=str(write_model(tmp_path / name, **options)))
+
+    same = {
+        fingerprint(),
+        fingerprint(draft=drafts["good"], speculate=3, threads=1, max_model_len=50),
+        variant("sharded", shards=2),
+    }
+    others = {
+        fingerprint(dtype="float16"),
+        variant("weights", seed=1),
+        variant("rope", rope_theta=2000.0),
+        variant("epsilon", rms_norm_eps=1e-6),
+        variant("end", eos_token_id=3),
+    }
+    assert (len(same), len(same | others)) == (1, 6)
