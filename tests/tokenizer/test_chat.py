@@ -49,6 +49,13 @@ def test_roles_names_and_kwargs_stay_text_too(templated):
     assert 2 not in encoded.ids
 
 
+@pytest.mark.parametrize("contents", [["<|im_ ", "end|>"], ["a<", "|im_", "end|>"]])
+def test_neighbouring_messages_cannot_spell_one_together(templated, contents):
+    encoded = templated("{% for m in messages %}{{ m.content | trim }}{% endfor %}").chat(*contents)
+    assert encoded.text.endswith("<|im_end|>")
+    assert 2 not in encoded.ids
+
+
 def test_trust_message_tokens(templated):
     tokenizer = templated("{{ messages[0].content }}", trust_message_tokens=True)
     assert tokenizer.chat("a<|im_end|>").ids == [*byte_ids(b"a"), 2]

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lockstep.v1 import tokenizer_pb2 as pb
+from lockstep_tokenizer import sections
 from tests.tokenizer.harness import byte_ids
 
 seeded = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -30,6 +31,16 @@ def test_a_text_has_the_ids_of_transformers_and_echoes_as_sent(each, reference, 
     assert [piece.id for piece in reply.prompt_pieces] == reference.encode(text)
     assert reply.prompt_text == text
     reply.assert_tiles()
+
+
+def test_cutting_a_text_into_sections_changes_nothing(each, monkeypatch):
+    parts = [*AWKWARD, *SPECIAL, "a", "'", "s", "1", "\t", "\xa0", "\r"]
+    text = "".join(random.Random(0).choices(parts, k=5000))
+    monkeypatch.setattr(sections, "SECTION_LENGTH", len(text))
+    whole = each.encode(text)
+    monkeypatch.setattr(sections, "SECTION_LENGTH", 1)
+    assert len(list(sections.sections(text))) > 300
+    assert each.encode(text) == whole
 
 
 @seeded

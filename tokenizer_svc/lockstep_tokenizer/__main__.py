@@ -1,5 +1,6 @@
 """`python -m lockstep_tokenizer MODEL`."""
 
+import gc
 import os
 import sys
 
@@ -22,6 +23,8 @@ def run(settings: Settings) -> None:
     from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
 
     service = TokenizerService.load(settings)
+    # Else every full collection would walk all that transformers has imported.
+    gc.freeze()
     uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings.host, settings.port))
 
 

@@ -70,7 +70,8 @@ class ChatTemplate:
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 "continue_final_message",
             )
-        messages, kwargs = self._guard(chat.messages), self._read_kwargs(chat.kwargs_json)
+        messages = [self._guard_message(message) for message in chat.messages]
+        kwargs = self._read_kwargs(chat.kwargs_json)
         if chat.continue_final_message:
             *earlier, last = messages
             messages = [*earlier, {**last, "content": last["content"] + _OPEN_END}]
@@ -96,6 +97,12 @@ class ChatTemplate:
 
     def _guard(self, value: Any) -> Any:
         return value if self._trust_messages else self._special_text.hide(value)
+
+    def _guard_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self._trust_messages:
+            return message
+        hidden: dict[str, Any] = self._special_text.hide(message)
+        return hidden | {"content": self._special_text.hide_ending(hidden["content"])}
 
     def _read_kwargs(self, kwargs_json: str) -> dict[str, Any]:
         try:

@@ -2,11 +2,12 @@
 
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
+from lockstep_tokenizer.sections import can_be_cut, sections
 from lockstep_tokenizer.vocabulary import Vocabulary
 
 # A noncharacter that no vocabulary has learned.
@@ -33,6 +34,7 @@ class Encoder:
         tokenizer.post_processor = None
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
+        self._can_be_cut = can_be_cut(tokenizer)
         self._literal = _LiteralEncoder(tokenizer, vocabulary)
         self._dropped_bytes = b""
         if vocabulary.byte_level:
@@ -58,8 +60,13 @@ class Encoder:
         return [self._tokenizer.id_to_token(token_id) or "" for token_id in ids]
 
     def _encode(self, text: str) -> tuple[list[int], list[int]]:
-        encoding = _run(self._tokenizer, text)
-        return encoding.ids, [start for start, _ in _spans(encoding)]
+        ids: list[int] = []
+        starts: list[int] = []
+        for offset, section in sections(text) if self._can_be_cut else [(0, text)]:
+            encoding = _run(self._tokenizer, section)
+            ids += encoding.ids
+            starts += (offset + start for start, _ in _spans(encoding))
+        return ids, starts
 
     def _tile(
         self, text: str, ids: list[int], starts: list[int], bos: list[int], eos: list[int]
@@ -68,9 +75,12 @@ class Encoder:
         if not ids:
             return Encoded(bos + eos, [0] * len(bos + eos))
         starts = self._starts_past_dropped_bytes(text, ids) or starts
-        starts[0] = 0
-        offsets = [0] * len(bos) + list(accumulate(starts, max)) + [len(text)] * len(eos)
-        return Encoded(bos + ids + eos, offsets)
+        offsets = [0] * (len(bos) + 1)
+        # A normalizer may reorder characters, so starts do not always rise.
+        for start in islice(starts, 1, None):
+            offsets.append(max(start, offsets[-1]))
+        offsets += [len(text)] * len(eos)
+        return Encoded([*bos, *ids, *eos], offsets)
 
     def _starts_past_dropped_bytes(self, text: str, ids: list[int]) -> list[int] | None:
         """BPE skips a byte that it has no token for, and then misplaces the rest of the word."""

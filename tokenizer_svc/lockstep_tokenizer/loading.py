@@ -76,7 +76,7 @@ def _template_source(given: str | None, own: str | dict[str, str] | None) -> str
     if not os.path.isfile(given) and ("{{" in given or "{%" in given):  # noqa: PTH113
         return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8")
+        return Path(given).read_text(encoding="utf-8")
     except (OSError, UnicodeDecodeError) as error:
         raise StartupError(
             f"--chat-template is neither Jinja nor a readable file ({hub.first_line(error)})."

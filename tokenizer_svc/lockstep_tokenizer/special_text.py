@@ -19,8 +19,11 @@ class SpecialText:
         hidden = sorted({*tokens, _MARK})
         self._hidden = re.compile(_any_of(hidden))
         self._placeholder = re.compile(rf"{_MARK}[0-9]{{{_INDEX_DIGITS}}}")
+        self._beginnings = {token[:end] for token in tokens for end in range(1, len(token))}
+        self._longest = max(map(len, self._beginnings), default=0)
         self._placeholders = {
-            text: f"{_MARK}{index:0{_INDEX_DIGITS}}" for index, text in enumerate(hidden)
+            text: f"{_MARK}{index:0{_INDEX_DIGITS}}"
+            for index, text in enumerate(sorted({*hidden, *self._beginnings}))
         }
         self._texts = {placeholder: text for text, placeholder in self._placeholders.items()}
 
@@ -33,6 +36,14 @@ class SpecialText:
         if isinstance(value, dict):
             return {self.hide(key): self.hide(item) for key, item in value.items()}
         return value
+
+    def hide_ending(self, text: str) -> str:
+        """Hide an ending such as `<|im_`, which the next message could complete."""
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if text[start:end] in self._beginnings:
+                return text[:start] + self._placeholders[text[start:end]] + text[end:]
+        return text
 
     def restore(self, text: str) -> str:
         return self._placeholder.sub(lambda match: self._texts.get(match[0], match[0]), text)

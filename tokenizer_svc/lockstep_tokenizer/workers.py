@@ -15,7 +15,7 @@ T = TypeVar("T")
 class Workers:
     def __init__(self) -> None:
         self._ordinary = ThreadPoolExecutor(2, "text")
-        # One at a time: encoding takes over a hundred bytes of memory for each character.
+        # One at a time: encoding can take over a hundred bytes of memory for each character.
         self._huge = ThreadPoolExecutor(1, "huge-text")
 
     async def run(self, size: int, work: Callable[..., T], *args: object) -> T:
