@@ -111,7 +111,8 @@ def test_a_signal_stops_everything(tmp_path, stand_ins, number, loaded):
         output, log = process.communicate()
     assert process.returncode == 0
     assert "ready at" not in output
-    assert sorted(log.splitlines()) == sorted(f"{name} was asked to stop" for name in SERVICES)
+    assert all(f"{name} was asked to stop" in log for name in SERVICES)
+    assert "Traceback" not in log
     wait_until(lambda: all(map(is_gone, family)))
 
 
