@@ -97,7 +97,7 @@ class Settings:
         "auto",
         _matching(r"auto|cpu|cuda(:[0-9]+)?", "auto, cpu or cuda[:N]"),
         _GENERATOR,
-        "the backend: auto or cpu",
+        "the backend: auto (CUDA where there is a GPU), cpu or cuda[:N]",
     )
     dtype: str = _flag(
         "auto",
@@ -112,7 +112,9 @@ class Settings:
         None, _count, _GENERATOR, "the most tokens in a sequence; unset: the model's context"
     )
     max_num_seqs: int = _flag(256, _count, _GENERATOR, "the most sequences that run at once")
-    max_num_batched_tokens: int = _flag(256, _count, _GENERATOR, "the most tokens in one step")
+    max_num_batched_tokens: int | None = _flag(
+        None, _count, _GENERATOR, "the most tokens in one step; unset: 256 on a CPU, 2048 on a GPU"
+    )
     kv_cache_tokens: int | None = _flag(
         None, _count, _GENERATOR, "the KV cache's size; unset: from free memory"
     )

@@ -7,6 +7,7 @@ from lockstep_generator.engine import Engine
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.runner import Batch, ModelRunner
 from lockstep_generator.execution.seating import Seating
+from lockstep_generator.execution.transfer import download
 from lockstep_generator.limits import Limits
 from lockstep_generator.loading import Models
 from lockstep_generator.models.decoder import Decoder
@@ -31,13 +32,13 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         max_logprobs=min(settings.max_logprobs, config.vocab_size),
         max_logit_bias=settings.max_logit_bias,
     )
-    step_tokens = settings.max_num_batched_tokens
+    step_tokens = settings.max_num_batched_tokens or models.target.kernels.step_tokens
     seats = min(settings.max_num_seqs, step_tokens)  # Each running sequence is in every step.
     scheduler = Scheduler(capacity.pages, seats, step_tokens, not settings.no_prefix_cache)
     seating = Seating(models.target.kernels.device, seats, limits)
 
     def runner(decoder: Decoder) -> ModelRunner:
-        return ModelRunner(
+        built = ModelRunner(
             decoder,
             seating,
             pages=capacity.pages,
@@ -45,6 +46,8 @@ def build_engine(models: Models, settings: Settings) -> Engine:
             max_length=limits.max_model_len,
             vocab_size=limits.vocab_size,
         )
+        built.warm_up()
+        return built
 
     target, draft = runner(models.target), runner(models.draft) if models.draft else None
     executor = Executor(target, limits.max_logprobs)
@@ -77,9 +80,11 @@ def _measure(runner: ModelRunner) -> PassCost:
         batch.add(0, range(rows))
         runner.forward(batch)
         for ids, _ in runner.extend([rows - 1]):
-            ids.tolist()  # Waits for the device.
+            download(ids)  # Waits for the device.
         return time.perf_counter() - started
 
-    rows = min(_TIMED_ROWS, runner.max_rows, runner.max_length)
+    # Enough rows for arithmetic, not memory, to set the time; a GPU needs many more.
+    rows = max(runner.kernels.graph_sizes, default=_TIMED_ROWS)
+    rows = min(rows, runner.max_rows, runner.max_length)
     one, many = (min(seconds(count) for _ in range(3)) for count in (1, rows))
     return PassCost(one, many / rows)

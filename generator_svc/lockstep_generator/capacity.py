@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from lockstep.settings import Settings
 from lockstep.startup import StartupError
+from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.scheduling.pages import PAGE_SIZE, pages_for
 
 _WORKING_BYTES = 2**29  # Activations, logits and the like.
-_SHARE_FOR_CACHE = 0.5  # Of the memory that the weights leave, unless one context needs more.
 
 
 @dataclass(frozen=True)
@@ -21,9 +21,17 @@ def _gigabytes(size: int) -> str:
 
 
 def plan_capacity(
-    settings: Settings, context_length: int, free: int, weight_bytes: int, bytes_a_token: int
+    settings: Settings,
+    context_length: int,
+    free: int,
+    weight_bytes: int,
+    bytes_a_token: int,
+    share: float = Kernels.cache_share,
 ) -> Capacity:
-    """The cache always has room for one whole sequence, so the oldest can always go on."""
+    """The cache takes its `share` of the memory that the weights leave.
+
+    It always has room for one whole sequence, so the oldest can always go on.
+    """
     length, tokens = settings.max_model_len, settings.kv_cache_tokens
     if length is not None and length > context_length:
         raise StartupError(
@@ -42,7 +50,7 @@ def plan_capacity(
             f"and {_gigabytes(free)} is free."
         )
     if tokens is None:
-        affordable = int(spare * _SHARE_FOR_CACHE) // bytes_a_token
+        affordable = int(spare * share) // bytes_a_token
         tokens = max(length, min(affordable, settings.max_num_seqs * length))
     pages = pages_for(tokens)
     if pages * PAGE_SIZE * bytes_a_token > spare:

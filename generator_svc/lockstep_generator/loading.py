@@ -72,8 +72,9 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
             draft_weights = draft.checkpoint(settings.dtype)
             weight_bytes += draft_weights.parameters * draft_weights.dtype.itemsize
         token_bytes += cache_bytes_a_token(kernels, draft.config, draft_weights.dtype)
+    context, free = target.config.context_length, kernels.free_memory()
     capacity = plan_capacity(
-        settings, target.config.context_length, kernels.free_memory(), weight_bytes, token_bytes
+        settings, context, free, weight_bytes, token_bytes, kernels.cache_share
     )
 
     decoder = _load(kernels, target.config, weights, rounded=False)

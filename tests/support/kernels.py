@@ -91,8 +91,9 @@ def score(kernels, logits, ids, alternatives):
 class Attention:
     """One layer's cache, full of NaN, with each seat's pages scattered over it."""
 
-    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0):
+    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0, window=None):
         self.kernels, self.dtype, self.width = kernels, dtype, heads * head_dim
+        self.window = window
         pages = seats * MAX_LENGTH // PAGE_SIZE
         self.cache = kernels.new_cache(pages, kv_heads, head_dim, kernels.cache_dtype(dtype))
         self.cache.keys.fill_(torch.nan)
@@ -110,5 +111,6 @@ class Attention:
         rows = Rows(integers(kernels, seats), integers(kernels, positions))
         qkv = put(kernels, torch.cat([qkv for _, _, qkv in parts]), self.dtype)
         out = blank(kernels, len(rows), self.width, self.dtype)
-        kernels.attention(qkv, self.rotary.to(kernels.device), self.cache, self.seats, rows, out)
+        rotary = self.rotary.to(kernels.device)
+        kernels.attention(qkv, rotary, self.cache, self.seats, rows, out, self.window)
         return out.cpu().float().split([len(qkv) for _, _, qkv in parts])

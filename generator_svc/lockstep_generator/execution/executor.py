@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from lockstep_generator.execution.runner import LOGIT_ROWS, Batch, ModelRunner, in_pieces
-from lockstep_generator.execution.transfer import Upload
+from lockstep_generator.execution.transfer import Upload, download
 from lockstep_generator.kernels.interface import Scores
 from lockstep_generator.request import Token
 from lockstep_generator.scheduling.sequence import Chunk
 
-# A row's results lie side by side as 32-bit words, so that a step's come back in one copy.
+# A row's results lie side by side as 32-bit words, so that a step's come back together.
 _ID, _FOLLOWING, _RANK, _LOGPROB = range(4)
 
 
@@ -19,7 +19,7 @@ class Executor:
     def __init__(self, target: ModelRunner, max_logprobs: int) -> None:
         self._target = target
         device, rows = target.kernels.device, target.max_rows
-        self._alternatives = Upload(device, 1, rows)
+        self._alternatives = Upload(target.kernels, 1, rows)
         self._columns = torch.zeros(4, rows, dtype=torch.int32, device=device)
         self._tops = torch.zeros(2, rows, max(1, max_logprobs), dtype=torch.int32, device=device)
         self._leads = torch.zeros(LOGIT_ROWS, device=device)
@@ -71,10 +71,10 @@ class Executor:
     def _read(self, alternatives: list[int]) -> tuple[list[Token], list[int]]:
         """Each row's token, and the one that followed the row in its seat."""
         count, most = len(alternatives), max(alternatives, default=0)
-        columns = self._columns.cpu().numpy()[:, :count]
+        results = download(self._columns, self._tops[:, :count, :most])
+        columns, tops = results[0].numpy()[:, :count], results[1].numpy()
         ids, following, ranks = columns[:_LOGPROB].tolist()
         logprobs = columns[_LOGPROB].view("float32").tolist()
-        tops = self._tops[:, :count, :most].cpu().numpy()
         top_ids, top_logprobs = tops[0].tolist(), tops[1].view("float32").tolist()
         tokens = [
             Token(ids[row], logprobs[row], ranks[row], top_ids[row][:k], top_logprobs[row][:k])

@@ -64,14 +64,23 @@ class ModelRunner:
             for _ in range(config.layers)
         ]
         self._work = decoder.new_workspace(max_rows)
-        self._rows = Upload(kernels.device, 2, max_rows)  # seat, position
-        self._picks = Upload(kernels.device, 3, LOGIT_ROWS)  # seat, position, row
+        self._rows = Upload(kernels, 2, max_rows)  # seat, position
+        self._picks = Upload(kernels, 3, LOGIT_ROWS)  # seat, position, row
         width = min(vocab_size, config.vocab_size)
         self._logits = kernels.new_activations(LOGIT_ROWS, width, torch.float32)
         self._ids = torch.zeros(LOGIT_ROWS, dtype=torch.int32, device=kernels.device)
         self._leads = torch.zeros(LOGIT_ROWS, device=kernels.device)
         self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
         self._batch = Batch()
+
+    def warm_up(self) -> None:
+        """Capture a graph of every size, on nothing but padding, so that no request waits."""
+        self._rows.write([], [])
+        self._pick([])
+        for size in self.kernels.graph_sizes:
+            self._replay(self._forward, min(size, self.max_rows))
+            for run in (self._project, self._extend):
+                self._replay(run, min(size, self.max_rows, LOGIT_ROWS))
 
     def forward(self, batch: Batch) -> None:
         self._batch = batch
@@ -98,8 +107,19 @@ class ModelRunner:
     def _replay(self, run: Callable[[int], None], count: int) -> None:
         key = run.__name__, count
         if key not in self._graphs:
-            self._graphs[key] = self.kernels.capture(functools.partial(run, count))
+            self._graphs[key] = self._graph_for(run, count)
         self._graphs[key]()
+
+    def _graph_for(self, run: Callable[[int], None], count: int) -> Callable[[], None]:
+        """The graph of the next size up, whose spare rows are padding."""
+        size = next((size for size in self.kernels.graph_sizes or [count] if size >= count), None)
+        if size is None:  # With this many rows, launching takes less time than computing.
+            return functools.partial(run, count)
+        size = min(size, self.max_rows, size if run == self._forward else LOGIT_ROWS)
+        key = run.__name__, size
+        if key not in self._graphs:
+            self._graphs[key] = self.kernels.capture(functools.partial(run, size))
+        return self._graphs[key]
 
     def _pick(self, picks: list[int]) -> None:
         seats, positions = self._batch.seats, self._batch.positions

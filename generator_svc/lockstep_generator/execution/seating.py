@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
+from lockstep_generator.execution.transfer import pinned
 from lockstep_generator.kernels.interface import Seats
 from lockstep_generator.kernels.noise import noise_key
 from lockstep_generator.limits import Limits
@@ -18,7 +19,7 @@ class _Edits:
     """Writes to a [seats, width] table, gathered so that they travel together."""
 
     def __init__(self, table: Tensor) -> None:
-        self._flat, self._width = table.view(-1), table.shape[1]
+        self._flat, self._width, self._device = table.view(-1), table.shape[1], table.device
         self._values: dict[int, int] = {}
 
     def stage(self, seat: int, start: int, values: Collection[int]) -> None:
@@ -27,7 +28,7 @@ class _Edits:
     def flush(self) -> None:
         if self._values:
             edits = torch.tensor([list(self._values), list(self._values.values())])
-            places, values = edits.to(self._flat.device, non_blocking=True)
+            places, values = pinned(edits, self._device).to(self._device, non_blocking=True)
             self._flat[places] = values.int()
             self._values.clear()
 
@@ -105,5 +106,5 @@ class Seating:
             (seats.stop_ids, list(sequence.stop_ids)),
         ):
             if values:
-                row = torch.tensor(values, dtype=table.dtype)
+                row = pinned(torch.tensor(values, dtype=table.dtype), table.device)
                 table[seat, : len(values)].copy_(row, non_blocking=True)

@@ -1,22 +1,46 @@
-"""Moves small lists of integers to the device."""
+"""Moves small tensors between host and device. Only `download` waits for the device."""
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from lockstep_generator.kernels.interface import PADDING, Kernels
+
+
+def pinned(values: Tensor, device: torch.device) -> Tensor:
+    """What to give a `non_blocking` copy, which might wait if it read ordinary memory.
+
+    Each call takes a buffer of its own, since the host runs passes ahead of the device. The caller
+    may drop it at once: torch's allocator reuses it only after the copy.
+    """
+    return values.pin_memory() if device.type == "cuda" else values
+
+
+def download(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """The tensors on the host, after one wait for all of them."""
+    if tensors[0].is_cpu:
+        return tensors
+    copies = tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)  # These are pinned.
+    torch.cuda.current_stream(tensors[0].device).synchronize()
+    return copies
 
 
 class Upload:
     """An int32 [fields, capacity] tensor at a fixed address, as captured kernels need."""
 
-    def __init__(self, device: torch.device, fields: int, capacity: int) -> None:
-        self.tensor = torch.zeros(fields, capacity, dtype=torch.int32, device=device)
+    def __init__(self, kernels: Kernels, fields: int, capacity: int) -> None:
+        self.tensor = torch.zeros(fields, capacity, dtype=torch.int32, device=kernels.device)
         # Writing through NumPy is several times quicker than making a tensor from a list.
-        self._direct = self.tensor.numpy() if device.type == "cpu" else None
+        direct = self.tensor.is_cpu and not kernels.graph_sizes
+        self._direct = self.tensor.numpy() if direct else None
 
     def write(self, *fields: list[int]) -> None:
-        """Fill the start of each field."""
+        """Fill the start of each field. For a backend that pads its batches, the rest is PADDING."""
         count = len(fields[0])
         if self._direct is not None:
             self._direct[:, :count] = fields
         else:
-            values = torch.from_numpy(np.array(fields, np.int32)).pin_memory()
-            self.tensor[:, :count].copy_(values, non_blocking=True)
+            values = np.full(self.tensor.shape, PADDING, np.int32)
+            values[:, :count] = fields
+            staged = pinned(torch.from_numpy(values), self.tensor.device)
+            self.tensor.copy_(staged, non_blocking=True)

@@ -9,14 +9,15 @@ them can be captured once and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+PADDING = -1
 
-@dataclass(frozen=True)
-class Seats:
+
+class Seats(NamedTuple):
     """The running sequences, one a seat. Unless noted, a tensor is [seats]."""
 
     tokens: Tensor  # int32 [seats, length]: the prompt, the output, then any guesses
@@ -41,7 +42,11 @@ class Seats:
 
 @dataclass(frozen=True)
 class Rows:
-    """A batch. The rows of one seat are adjacent, at consecutive positions."""
+    """A batch. The rows of one seat are adjacent, at consecutive positions.
+
+    A backend with `graph_sizes` also takes rows whose seat, position and pick are PADDING. They
+    leave the seats and the cache alone, and their own results mean nothing.
+    """
 
     seats: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
@@ -89,6 +94,11 @@ class Kernels(ABC):
 
     device: torch.device
     name: str  # Changes whenever the bits do, so it is part of the fingerprint.
+    # Where a capture is costly: the numbers of rows worth one, in order. Batches of these sizes
+    # between them use every variant of a kernel. Empty where any batch may have its own.
+    graph_sizes: tuple[int, ...] = ()
+    step_tokens = 256  # The default for --max-num-batched-tokens.
+    cache_share = 0.5  # Of the memory that the weights leave, what the KV cache takes by default.
 
     @abstractmethod
     def free_memory(self) -> int:
@@ -129,12 +139,20 @@ class Kernels(ABC):
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, seats: Seats, rows: Rows, out: Tensor
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        window: int | None = None,
     ) -> None:
         """Rotate queries and keys, store every row's keys and values, then attend causally.
 
         Keys and values are always read back from the cache. `qkv` is spoiled.
         `rotary` is float32 [length, head_dim]: cosines, then sines.
+        With a `window`, a query at position p sees only the positions above p - window.
         """
 
     @abstractmethod
@@ -157,7 +175,8 @@ class Kernels(ABC):
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Record the kernels that `run` calls, and return what replays them.
 
-        `run` must do nothing else, and the caller keeps its tensors alive.
+        `run` must do nothing else, and the caller keeps its tensors alive. The kernels may also
+        be run now, so running them twice must do no harm.
         """
 
     @abstractmethod

@@ -38,14 +38,23 @@ def test_rms_norm(kernels_by_threads, dtype):
     assert_same_bits(call.rms_norm(kernels_by_threads[3], x, weight, dtype, picks), whole[picks])
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 64), (6, 2, 22), (7, 1, 80)], ids=str)
-def test_attention_is_the_same_for_prefill_decode_and_verify(kernels_by_threads, dtype, shape):
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((2, 2, 64), None), ((6, 2, 22), None), ((7, 1, 80), None), ((6, 2, 22), 37)],
+    ids=str,
+)
+def test_attention_is_the_same_for_prefill_decode_and_verify(
+    kernels_by_threads, dtype, shape, window
+):
     heads, kv_heads, head_dim = shape
     qkvs = [randn(n, (heads + 2 * kv_heads) * head_dim, seed=n) for n in (150, 41, 67)]
-    alone = [call.Attention(kernels_by_threads[1], dtype, *shape)((0, 0, qkv))[0] for qkv in qkvs]
+    alone = [
+        call.Attention(kernels_by_threads[1], dtype, *shape, window=window)((0, 0, qkv))[0]
+        for qkv in qkvs
+    ]
 
     rng, done = random.Random(0), [0, 0, 0]
-    attention = call.Attention(kernels_by_threads[2], dtype, *shape, seed=1)
+    attention = call.Attention(kernels_by_threads[2], dtype, *shape, seed=1, window=window)
     while seats := [seat for seat in rng.sample(range(3), 3) if done[seat] < len(qkvs[seat])]:
         spans = [slice(done[seat], done[seat] + rng.choice([1, 1, 5, 9, 30])) for seat in seats]
         parts = [(seat, at.start, qkvs[seat][at]) for seat, at in zip(seats, spans, strict=True)]
@@ -60,6 +69,16 @@ def test_attention_takes_nothing_from_a_later_position_even_if_it_is_nan(kernels
     qkv[20] = torch.nan
     (spoiled,) = call.Attention(kernels, dtype, 2, 2, 64)((0, 0, qkv))
     assert_same_bits(spoiled[:20], clean)
+
+
+def test_a_nan_value_reaches_only_the_windows_that_hold_it(kernels, dtype):
+    qkv = randn(30, 3 * 64)
+    (clean,) = call.Attention(kernels, dtype, 1, 1, 64, window=9)((0, 0, qkv))
+    qkv[5, -1] = torch.nan
+    (spoiled,) = call.Attention(kernels, dtype, 1, 1, 64, window=9)((0, 0, qkv))
+    assert spoiled[5:14, -1].isnan().all()
+    for rows in (slice(0, 5), slice(14, 30)):
+        assert_same_bits(spoiled[rows], clean[rows])
 
 
 def test_sample(kernels_by_threads):

@@ -57,10 +57,14 @@ def test_rms_norm(kernels, dtype):
     assert_near(call.rms_norm(kernels, x, weight, dtype), expected, activations(kernels, dtype))
 
 
-@pytest.mark.parametrize("shape", [(2, 2, 128), (6, 2, 22)], ids=str)
-def test_attention(kernels, dtype, shape):
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [((2, 2, 128), None), ((6, 2, 22), None), ((6, 2, 22), 1), ((6, 2, 22), 21)],
+    ids=str,
+)
+def test_attention(kernels, dtype, shape, window):
     heads, kv_heads, head_dim = shape
-    attention = call.Attention(kernels, dtype, *shape)
+    attention = call.Attention(kernels, dtype, *shape, window=window)
     qkv = randn(100, (heads + 2 * kv_heads) * head_dim).to(activations(kernels, dtype))
     q, k, v = (
         qkv.double().view(100, -1, head_dim).transpose(0, 1).split([heads, kv_heads, kv_heads])
@@ -71,9 +75,8 @@ def test_attention(kernels, dtype, shape):
         a, b = x.chunk(2, dim=-1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
-    expected = scaled_dot_product_attention(
-        rotate(q), rotate(k), v, is_causal=True, enable_gqa=True
-    )
+    seen = torch.ones(100, 100, dtype=torch.bool).tril().triu(1 - (window or 100))
+    expected = scaled_dot_product_attention(rotate(q), rotate(k), v, seen, enable_gqa=True)
     (out,) = attention((1, 0, qkv))
     assert_near(out, expected.transpose(0, 1).flatten(1), qkv.dtype, kernels.cache_dtype(dtype))
 

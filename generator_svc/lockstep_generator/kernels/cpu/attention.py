@@ -120,13 +120,14 @@ def _mix(
     values: Pointer,
     head_dim: int,
     offsets: Pointer,
+    hidden: int,
     length: int,
     mixed: Pointer,
 ) -> None:
     for start in range(0, length, PAGE_SIZE):
         page = start // PAGE_SIZE
         here, ahead = values + offsets[page], values + offsets[page + _PAGES_AHEAD]
-        for slot in range(min(PAGE_SIZE, length - start)):
+        for slot in range(max(0, hidden - start), min(PAGE_SIZE, length - start)):
             prefetch(ahead + slot * head_dim, WIDTH, 2)
             vector = load(here + slot * head_dim, WIDTH)
             sums = accumulate(sums, weights + (start + slot), stride, vector)
@@ -149,11 +150,12 @@ def attend(
     kv_heads: int,
     group: int,
     head_dim: int,
+    window: int,
     stride: int,
     out: Pointer,
     out_stride: int,
 ) -> None:
-    """One key-value head of a few rows. Queries of one seat share a tile, and so each load."""
+    """One key-value head of a few rows. Queries that start alike share a tile, so each load."""
     head, block = divmod(item, (rows + ROWS_AN_ITEM - 1) // ROWS_AN_ITEM)
     keys, values = keys + head * head_stride, values + head * head_stride
     scores, offsets = scratch, view(scratch + HEIGHT * stride, "int64")
@@ -164,13 +166,21 @@ def attend(
     first, end = block * ROWS_AN_ITEM * group, min(rows, (block + 1) * ROWS_AN_ITEM) * group
     while first < end:
         seat, height = seats[first // group], 1
-        while height < min(HEIGHT, end - first) and seats[(first + height) // group] == seat:
+        earliest = max(0, positions[first // group] + 1 - window)
+        while (
+            height < min(HEIGHT, end - first)
+            and seats[(first + height) // group] == seat
+            and positions[(first + height) // group] + 1 - window <= earliest
+        ):
             height += 1
-        shortest = positions[first // group] + 1
-        longest = positions[(first + height - 1) // group] + 1
+        # Lengths count from the window's first page, so a position keeps its lane in every sum.
+        first_page, hidden = divmod(earliest, PAGE_SIZE)
+        base, table = earliest - hidden, pages + (seat * pages_stride + first_page)
+        shortest = positions[first // group] + 1 - base
+        longest = positions[(first + height - 1) // group] + 1 - base
         last_page = (longest - 1) // PAGE_SIZE
         for page in range(last_page + _PAGES_A_TILE + _PAGES_AHEAD + 1):
-            offsets[page] = pages[seat * pages_stride + min(page, last_page)] * PAGE_SIZE * head_dim
+            offsets[page] = table[min(page, last_page)] * PAGE_SIZE * head_dim
         for q in range(height):
             row, member = divmod(first + q, group)
             query = qkv + (row * qkv_stride + (head * group + member) * head_dim)
@@ -179,16 +189,18 @@ def attend(
 
         _score(height, queries, head_dim, keys, offsets, longest, scores, stride)
         for q in range(height):
-            sums[q] = _exponentiate(scores + q * stride, positions[(first + q) // group] + 1)
+            for t in range(hidden):
+                scores[q * stride + t] = -inf
+            sums[q] = _exponentiate(scores + q * stride, positions[(first + q) // group] + 1 - base)
 
         for d in range(0, head_dim, WIDTH):
-            _mix(height, scores, stride, values + d, head_dim, offsets, shortest, mixed)
+            _mix(height, scores, stride, values + d, head_dim, offsets, hidden, shortest, mixed)
             for q in range(height):
                 # Each query goes on alone over the positions that not all may see: a weight of
                 # zero would not do, as the value might be NaN.
                 row, member = divmod(first + q, group)
                 vector = load(mixed + q * WIDTH, WIDTH)
-                for t in range(shortest, positions[row] + 1):
+                for t in range(shortest, positions[row] + 1 - base):
                     value = values + (offsets[t // PAGE_SIZE] + t % PAGE_SIZE * head_dim + d)
                     vector = fma(load(value, WIDTH), scores[q * stride + t], vector)
                 store(mixed + q * WIDTH, vector / sums[q])

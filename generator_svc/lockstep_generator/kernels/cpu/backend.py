@@ -85,7 +85,14 @@ class CpuKernels(Kernels):
         self._launch(Launch(matmul.linear, panels, arguments, grain, rows * WIDTH, matrix.data))
 
     def attention(
-        self, qkv: Tensor, rotary: Tensor, cache: KVCache, seats: Seats, rows: Rows, out: Tensor
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        window: int | None = None,
     ) -> None:
         heads, head_dim = cache.kv_heads, cache.head_dim
         group = out.shape[1] // (heads * head_dim)
@@ -98,7 +105,8 @@ class CpuKernels(Kernels):
         self._launch(Launch(attention.rotate_and_store, heads, storing, grain))
 
         items = heads * -(-len(rows) // attention.ROWS_AN_ITEM)
-        arguments = (*shared, attention.score_stride(len(rotary)), *_strided(out))
+        reach = window or len(rotary)
+        arguments = (*shared, reach, attention.score_stride(len(rotary)), *_strided(out))
         scratch = attention.scratch_size(len(rotary), head_dim)
         grain = max(1, items // (8 * self._team.size))
         self._launch(Launch(attention.attend, items, arguments, grain, scratch))
