@@ -9,13 +9,10 @@ import grpc
 import pytest
 
 from lockstep.errors import InvalidRequestError, MismatchError, OverloadedError, from_rpc_error
-from lockstep.serving import listening
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
-from lockstep_generator.assembly import build_engine
-from lockstep_generator.service import SERVICE_NAME, GeneratorService
-from lockstep_generator.worker import Worker
+from tests.support.generators import generator_service
 from tests.support.models import edit_weights, write_model
 
 pytestmark = pytest.mark.anyio
@@ -34,18 +31,12 @@ def service(workshop, target):
 
     @asynccontextmanager
     async def start(model=target, **options):
-        models = workshop.models(model=model)
         settings = Settings(model=model, speculate="off", **options)
-        worker = Worker(build_engine(models, settings), settings.max_waiting)
-        register = GeneratorService(worker, models, settings).register
-        try:
-            async with (
-                listening(SERVICE_NAME, register, "127.0.0.1", 0) as port,
-                grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel,
-            ):
-                yield GeneratorServiceStub(channel), worker.engine
-        finally:
-            worker.stop()
+        async with (
+            generator_service(workshop.models(model=model), settings) as (address, engine),
+            grpc.aio.insecure_channel(address) as channel,
+        ):
+            yield GeneratorServiceStub(channel), engine
 
     return start
 

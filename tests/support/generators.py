@@ -1,0 +1,20 @@
+"""The real generator service, in this process."""
+
+from contextlib import asynccontextmanager
+
+from lockstep.serving import listening
+from lockstep_generator.assembly import build_engine
+from lockstep_generator.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.worker import Worker
+
+
+@asynccontextmanager
+async def generator_service(models, settings):
+    """Yields its address and its engine."""
+    worker = Worker(build_engine(models, settings), settings.max_waiting)
+    service = GeneratorService(worker, models, settings)
+    try:
+        async with listening(SERVICE_NAME, service.register, "127.0.0.1", 0) as port:
+            yield f"127.0.0.1:{port}", worker.engine
+    finally:
+        worker.stop()
