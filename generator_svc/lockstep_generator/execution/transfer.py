@@ -35,7 +35,7 @@ class Upload:
         self._direct = self.tensor.numpy() if direct else None
 
     def write(self, *fields: list[int]) -> None:
-        """Fill the start of each field. For a backend that pads its batches, the rest is PADDING."""
+        """Fill the start of each field. Where batches are padded, the rest is PADDING."""
         count = len(fields[0])
         if self._direct is not None:
             self._direct[:, :count] = fields

@@ -1,0 +1,205 @@
+"""The kernel interface on a GPU: turns tensors into launches, which neither allocate nor wait."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import triton
+from torch import Tensor
+
+from lockstep_generator.kernels.cuda import attention, matmul, rowwise, sampling, scoring, tiles
+from lockstep_generator.kernels.cuda.cache import rotate_and_store
+from lockstep_generator.kernels.cuda.device import Device
+from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Scores, Seats
+from lockstep_generator.scheduling.pages import PAGE_SIZE
+
+_NUMERICS_VERSION = 1
+_SCRATCH_FLOATS = 2**25
+_MOST_SPREAD_ROWS = 64  # With more, attention has programs enough without one for each lane.
+_NO_WINDOW = 2**30
+
+
+class CudaKernels(Kernels):
+    # Among them is every number of rows at which `tiles` or attention changes course.
+    graph_sizes = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512)
+    step_tokens = 2048
+    cache_share = 0.9
+
+    def __init__(self, device: Device) -> None:
+        self.device, self._device, self._launch = device.memory, device, device.launch
+        self.name = f"cuda-{_NUMERICS_VERSION}-{device.architecture}-triton{triton.__version__}"
+        # Graphs hold their addresses, so they never grow. No call reads what another left there.
+        self._scratch = torch.empty(_SCRATCH_FLOATS, device=self.device)
+        self._arrivals = torch.zeros(tiles.ENOUGH_PROGRAMS, dtype=torch.int32, device=self.device)
+
+    def free_memory(self) -> int:
+        return self._device.free_memory()
+
+    def cache_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def new_cache(self, pages: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> KVCache:
+        shape = 2, pages, kv_heads, PAGE_SIZE, head_dim
+        keys, values = torch.empty(shape, dtype=dtype, device=self.device)
+        return KVCache(keys, values, kv_heads, head_dim)
+
+    def new_activations(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        # Every row is aligned, so a slice of rows takes the same compiled kernel as the whole.
+        return torch.empty(rows, _round_up(width, 16), dtype=dtype, device=self.device)[:, :width]
+
+    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
+        outputs, inputs = weight.shape
+        parts = [weight] if gate is None else [gate, weight]
+        height = len(parts) * outputs
+        shape = _round_up(height, tiles.OUTPUTS_MULTIPLE), _round_up(inputs, tiles.INPUTS_MULTIPLE)
+        data = torch.zeros(shape, dtype=weight.dtype, device=self.device)
+        for first, part in enumerate(parts):
+            data[first : height : len(parts), :inputs].copy_(part)
+        return Matrix(data, outputs, inputs, gate is not None)
+
+    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
+        self._launch(
+            rowwise.embed,
+            (len(rows),),
+            *(*_strided(seats.tokens), rows.seats, rows.positions),
+            *(*_strided(table.data), table.outputs, table.inputs, *_strided(out)),
+            **_whole_row(table.inputs),
+        )
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+    ) -> None:
+        picking = (self._arrivals, 0) if picks is None else (picks, 1)  # Unread, but an int32.
+        self._launch(
+            rowwise.rms_norm,
+            (len(out),),
+            *(*_strided(x), *picking, x.shape[1], weight, float(epsilon), *_strided(out)),
+            **_whole_row(x.shape[1]),
+        )
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+        (rows, outputs), weights = out.shape, matrix.data
+        tile = tiles.choose_tile(weights, rows, self._device.shared_memory)
+        parts, step = tiles.parts_of(weights), tiles.step_of(weights)
+        part_depth = _round_up(-(-matrix.inputs // parts), step)
+        panels = -(-outputs * (1 + matrix.gated) // tile.outputs)
+        self._launch(
+            matmul.linear,
+            (-(-rows // tile.rows), panels, parts if tile.spread else 1),
+            *(*_strided(x), rows, matrix.inputs, *_strided(weights), parts, part_depth),
+            *(*_strided(out), outputs, self._scratch, self._arrivals),
+            OUTPUTS=tile.outputs,
+            ROWS=tile.rows,
+            STEP=step,
+            RAGGED=matrix.inputs % step != 0,
+            SPREAD=tile.spread,
+            GATED=matrix.gated,
+            ADD=add,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+
+    def attention(
+        self,
+        qkv: Tensor,
+        rotary: Tensor,
+        cache: KVCache,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        window: int | None = None,
+    ) -> None:
+        count, kv_heads, heads = len(rows), cache.kv_heads, out.shape[1] // cache.head_dim
+        group, dims = heads // kv_heads, max(16, _power_of_two(cache.head_dim))
+        shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": cache.head_dim, "DIMS": dims}
+        paging = (rows.seats, rows.positions, *_strided(seats.pages), cache.keys, cache.values)
+        self._launch(
+            rotate_and_store,
+            (count,),
+            *(*_strided(qkv), *paging, rotary),
+            **shape,
+            HEAD_BLOCK=_power_of_two(heads),
+            KV_BLOCK=_power_of_two(kv_heads),
+        )
+
+        sums_start = _MOST_SPREAD_ROWS * heads * attention.LANES.value * dims
+        spread = count <= _MOST_SPREAD_ROWS and 2 * sums_start <= _SCRATCH_FLOATS
+        lanes = min(attention.LANES.value, -(-len(rotary) // attention.SPAN.value)) if spread else 1
+        lane_results = self._scratch, self._scratch[min(sums_start, _SCRATCH_FLOATS // 2) :]
+        narrow = dims * qkv.element_size() <= 256
+        self._launch(
+            attention.attend,
+            (count, kv_heads, lanes),
+            *(*_strided(qkv), count, *paging, min(window or _NO_WINDOW, _NO_WINDOW)),
+            *(math.log2(math.e) * cache.head_dim**-0.5, *_strided(out), *lane_results),
+            **shape,
+            QUERIES=max(64, _power_of_two(group)),
+            BLOCK=64 if narrow else 32,
+            num_stages=5 if narrow else 2,  # Half of them go to reading the page table ahead.
+        )
+        if lanes > 1:
+            self._launch(
+                attention.merge,
+                (count, kv_heads),
+                *(rows.positions, *lane_results, *_strided(out)),
+                **shape,
+                GROUP_BLOCK=_power_of_two(group),
+            )
+
+    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
+        strides = seats.tokens.stride(0), seats.bias_ids.stride(0), seats.stop_ids.stride(0)
+        most = _SCRATCH_FLOATS // (2 * logits.stride(0))
+        for first in range(0, len(rows), most):
+            here = slice(first, first + most)
+            self._launch(
+                sampling.sample,
+                (min(most, len(rows) - first),),
+                *(*_strided(logits[here]), logits.shape[1], rows.seats[here], rows.positions[here]),
+                *(seats, *strides, self._scratch, ids[here], lead[here]),
+                **_over_logits(logits.shape[1]),
+            )
+
+    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
+        arguments = ids, rows.seats, rows.positions, *_strided(seats.tokens)
+        self._launch(rowwise.append, (len(rows),), *arguments, num_warps=1)
+
+    def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
+        rows, size = logits.shape
+        options = _over_logits(size)
+        self._launch(
+            scoring.score,
+            (rows,),
+            *(*_strided(logits), size, ids, alternatives),
+            *(out.logprobs, out.ranks, out.top_ids, *_strided(out.top_logprobs)),
+            **options,
+            BLOCKS=_power_of_two(-(-size // options["BLOCK"])),
+        )
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        return self._device.capture(run)
+
+    def close(self) -> None:
+        """Torch frees the memory along with the tensors."""
+
+
+def _strided(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor, tensor.stride(0)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _whole_row(width: int) -> dict[str, int]:
+    block = _power_of_two(width)
+    return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
+
+
+def _over_logits(size: int) -> dict[str, int]:
+    """A block has an element for every thread at least, so that no two threads update one."""
+    block = min(max(_power_of_two(size), 256), 8192)
+    return {"BLOCK": block, "num_warps": min(block // 256, 16)}

@@ -1,0 +1,77 @@
+"""Rotary embedding, fused with the store into the cache: [page][head][slot][dimension]."""
+
+import triton
+import triton.language as tl
+
+from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
+from lockstep_generator.scheduling import pages as paging
+
+PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
+
+
+@triton.jit
+def slot_offset(
+    page: Block, head: Block, position: Block, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> Block:
+    """In 64 bits, as one layer's keys can pass 2³¹ elements."""
+    return ((page.to(tl.int64) * KV_HEADS + head) * PAGE_SIZE + position % PAGE_SIZE) * HEAD_DIM
+
+
+@triton.jit
+def _halves(first: Block, wanted: Block, HALF: tl.constexpr) -> tuple[Block, Block]:
+    a = tl.load(first, mask=wanted, other=0.0).to(tl.float32)
+    return a, tl.load(first + HALF, mask=wanted, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _store_halves(first: Block, a: Block, b: Block, wanted: Block, HALF: tl.constexpr) -> None:
+    tl.store(first, a.to(first.dtype.element_ty), mask=wanted)
+    tl.store(first + HALF, b.to(first.dtype.element_ty), mask=wanted)
+
+
+@triton.jit(do_not_specialize=["seats", "positions", "pages_stride"])
+def rotate_and_store(
+    qkv: Pointer,
+    qkv_stride: Scalar,
+    seats: Pointer,
+    positions: Pointer,
+    pages: Pointer,
+    pages_stride: Scalar,
+    keys: Pointer,
+    values: Pointer,
+    rotary: Pointer,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    DIMS: tl.constexpr,  # This and the next two are the sizes above, up to a power of two.
+    HEAD_BLOCK: tl.constexpr,
+    KV_BLOCK: tl.constexpr,
+) -> None:
+    """One row. Its queries are rotated in place."""
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row = tl.program_id(0).to(tl.int64)
+    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
+    if seat < 0:
+        return
+    d = tl.arange(0, DIMS // 2)[None, :]
+    cos, sin = _halves(rotary + position.to(tl.int64) * HEAD_DIM + d, d < HALF, HALF)
+    x = qkv + row * qkv_stride + d
+
+    head = tl.arange(0, HEAD_BLOCK)[:, None]
+    queries, is_query = x + head * HEAD_DIM, (head < KV_HEADS * GROUP) & (d < HALF)
+    qa, qb = _halves(queries, is_query, HALF)
+    kv_head = tl.arange(0, KV_BLOCK)[:, None]
+    key, is_key = x + (KV_HEADS * GROUP + kv_head) * HEAD_DIM, (kv_head < KV_HEADS) & (d < HALF)
+    ka, kb = _halves(key, is_key, HALF)
+    va, vb = _halves(key + KV_HEADS * HEAD_DIM, is_key, HALF)
+    page = tl.load(pages + seat * pages_stride + position // PAGE_SIZE)
+    tl.debug_barrier()  # Several threads may read a query that one of them overwrites.
+    _store_halves(queries, qa * cos - qb * sin, qb * cos + qa * sin, is_query, HALF)
+
+    # Attention hides a value from earlier rows by a weight of zero, and 0 × NaN is NaN. So a value
+    # that is not finite is stored as zero and spoils its key, whose score can be masked.
+    finite = (tl.abs(va) < INFINITY) & (tl.abs(vb) < INFINITY)
+    ka = tl.where(finite, ka, float("nan"))
+    slot = slot_offset(page, kv_head, position, KV_HEADS, HEAD_DIM) + d
+    _store_halves(keys + slot, ka * cos - kb * sin, kb * cos + ka * sin, is_key, HALF)
+    _store_halves(values + slot, tl.where(finite, va, 0.0), tl.where(finite, vb, 0.0), is_key, HALF)

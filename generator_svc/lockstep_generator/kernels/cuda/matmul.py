@@ -1,0 +1,117 @@
+"""Matmul on tensor cores, with the activation or the residual's add fused in.
+
+It computes weights·xᵀ, so that the batch is the instruction's flexible side and one row takes the
+same instructions as thousands. A sum is cut into parts at fixed inputs. Each part is one chain
+from zero, and the parts are added in order, whether one program computed them or several.
+"""
+
+import triton
+import triton.language as tl
+
+from lockstep_generator.kernels.cuda.language import Block, Pointer, Scalar
+
+
+@triton.jit
+def _multiply(
+    weights: Block,  # [OUTPUTS, 1] pointers
+    x: Block,  # [1, ROWS] pointers
+    live: Block,
+    start: Scalar,
+    end: Scalar,
+    STEP: tl.constexpr,
+    RAGGED: tl.constexpr,
+) -> Block:
+    """One part of each sum, [OUTPUTS, ROWS]."""
+    sums = tl.zeros((weights.shape[0], x.shape[1]), tl.float32)
+    k = tl.arange(0, STEP)
+    weights += start + k[None, :]
+    x += start + k[:, None]
+    for at in range(start, end, STEP):
+        wanted = live
+        if RAGGED:
+            wanted = live & (at + k[:, None] < end)
+        columns = tl.load(x, mask=wanted, other=0.0)
+        sums = tl.dot(tl.load(weights), columns, sums, input_precision="ieee")
+        weights += STEP
+        x += STEP
+    return sums
+
+
+@triton.jit
+def _finish(
+    sums: Block,  # [ROWS, OUTPUTS]
+    out: Block,  # [ROWS, 1] pointers
+    live: Block,
+    outputs: Scalar,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+        result = gate / (tl.exp(-gate) + 1.0) * up
+    else:
+        result = sums
+    column = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
+    wanted = live & (column < outputs)
+    if ADD:
+        result += tl.load(out + column, mask=wanted).to(tl.float32)
+    tl.store(out + column, result.to(out.dtype.element_ty), mask=wanted)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def linear(
+    x: Pointer,
+    x_stride: Scalar,
+    rows: Scalar,
+    inputs: Scalar,
+    weights: Pointer,  # With a gate, each gate's row is followed by its partner's.
+    weights_stride: Scalar,
+    parts: Scalar,
+    part_depth: Scalar,
+    out: Pointer,
+    out_stride: Scalar,
+    outputs: Scalar,
+    partials: Pointer,  # [panels, parts, ROWS, OUTPUTS]
+    arrivals: Pointer,  # [panels], zero between launches
+    OUTPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    STEP: tl.constexpr,
+    RAGGED: tl.constexpr,  # Whether the inputs end within a step.
+    SPREAD: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """The grid is [tiles of rows, panels of outputs], or if spread [1, panels, parts]."""
+    panel = tl.program_id(1)
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    live = row < rows
+    output = panel * OUTPUTS + tl.arange(0, OUTPUTS)
+    weight_rows = weights + output.to(tl.int64)[:, None] * weights_stride
+    x_rows = x + row.to(tl.int64)[None, :] * x_stride
+    out_rows = out + row.to(tl.int64)[:, None] * out_stride
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+
+    if SPREAD:
+        start = tl.program_id(2) * part_depth
+        end = tl.minimum(start + part_depth, inputs)
+        sums = _multiply(weight_rows, x_rows, live[None, :], start, end, STEP, RAGGED)
+        places = partials + panel * parts * ROWS * OUTPUTS
+        places += row[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
+        tl.store(places + tl.program_id(2) * ROWS * OUTPUTS, sums, mask=live[None, :])
+        # The last program to arrive adds up. One thread does the counting, so all must have
+        # stored before it, and none may load before it. The loads pass by this core's cache.
+        tl.debug_barrier()
+        arrived = tl.atomic_add(arrivals + panel, 1, sem="acq_rel", scope="gpu")
+        tl.debug_barrier()
+        if arrived == parts - 1:
+            tl.store(arrivals + panel, 0)
+            for part in range(parts):
+                place = places + part * ROWS * OUTPUTS
+                total += tl.load(place, mask=live[None, :], other=0.0, cache_modifier=".cg")
+            _finish(tl.trans(total), out_rows, live[:, None], outputs, GATED, ADD)
+    else:
+        for part in range(parts):
+            start = part * part_depth
+            end = tl.minimum(start + part_depth, inputs)
+            total += _multiply(weight_rows, x_rows, live[None, :], start, end, STEP, RAGGED)
+        _finish(tl.trans(total), out_rows, live[:, None], outputs, GATED, ADD)

@@ -1,0 +1,64 @@
+"""The small kernels, which give each row a program."""
+
+import triton
+import triton.language as tl
+
+from lockstep_generator.kernels.cuda.language import Pointer, Scalar
+
+
+@triton.jit(do_not_specialize=["tokens_stride", "seats", "positions"])
+def embed(
+    tokens: Pointer,
+    tokens_stride: Scalar,
+    seats: Pointer,
+    positions: Pointer,
+    table: Pointer,
+    table_stride: Scalar,
+    vocab_size: Scalar,
+    width: Scalar,
+    out: Pointer,
+    out_stride: Scalar,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
+    token = tl.load(tokens + seat * tokens_stride + position, mask=seat >= 0, other=vocab_size)
+    column = tl.arange(0, BLOCK)
+    source = table + token.to(tl.int64) * table_stride + column
+    values = tl.load(source, mask=(column < width) & (token < vocab_size), other=0.0)
+    tl.store(out + row * out_stride + column, values.to(tl.float32), mask=column < width)
+
+
+@triton.jit(do_not_specialize=["picks", "picked"])
+def rms_norm(
+    x: Pointer,
+    x_stride: Scalar,
+    picks: Pointer,
+    picked: Scalar,  # Not a constant: picked or not, a row goes through the same machine code.
+    width: Scalar,
+    weight: Pointer,
+    epsilon: Scalar,
+    out: Pointer,
+    out_stride: Scalar,
+    BLOCK: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    source = tl.load(picks + row, mask=picked != 0, other=row).to(tl.int64)
+    if source < 0:
+        return
+    column = tl.arange(0, BLOCK)
+    inside = column < width
+    values = tl.load(x + source * x_stride + column, mask=inside, other=0.0)
+    scale = 1.0 / tl.sqrt_rn(tl.sum(values * values) / width + epsilon)
+    normed = values * scale * tl.load(weight + column, mask=inside)
+    target = out + row.to(tl.int64) * out_stride + column
+    tl.store(target, normed.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit(do_not_specialize=["ids", "seats", "positions", "tokens_stride"])
+def append(
+    ids: Pointer, seats: Pointer, positions: Pointer, tokens: Pointer, tokens_stride: Scalar
+) -> None:
+    row = tl.program_id(0)
+    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
+    tl.store(tokens + seat * tokens_stride + position + 1, tl.load(ids + row), mask=seat >= 0)
