@@ -1,0 +1,81 @@
+"""The start-up checks: which backend is picked, and that a faulty kernel is refused by name."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from lockstep.startup import StartupError
+from lockstep_generator.kernels import load_kernels
+from lockstep_generator.models.config import read_config
+from lockstep_generator.self_test import self_test
+
+
+@pytest.fixture
+def check(kernels, target):
+    return lambda: self_test(kernels, read_config("target", Path(target)), torch.bfloat16)
+
+
+def spoil(monkeypatch, kernels, name, out_at, change):
+    """Make a kernel's calls `change` their result."""
+    sound = getattr(kernels, name)
+
+    def faulty(*arguments, **options):
+        sound(*arguments, **options)
+        change(arguments[out_at])
+
+    monkeypatch.setattr(kernels, name, faulty)
+
+
+def test_sound_kernels_pass(check):
+    assert check() is None
+
+
+def test_a_result_that_follows_the_batch_is_refused(check, kernels, monkeypatch):
+    spoil(monkeypatch, kernels, "linear", 2, lambda out: out.mul_(1.01 if len(out) == 1 else 1))
+    with pytest.raises(StartupError, match=r"The linear kernel .* between batches of 1 and"):
+        check()
+
+
+def test_a_wrong_result_is_refused(check, kernels, monkeypatch):
+    spoil(monkeypatch, kernels, "rms_norm", 3, lambda out: out.mul_(1.2))
+    with pytest.raises(StartupError, match=r"The rms_norm kernel .* disagrees with torch\.$"):
+        check()
+
+
+def test_a_graph_that_does_nothing_is_refused(check, kernels, monkeypatch):
+    monkeypatch.setattr(kernels, "capture", lambda _run: lambda: None)
+    with pytest.raises(StartupError, match=r"The embed kernel .* under a graph\.$"):
+        check()
+
+
+def test_a_kernel_that_cannot_run_is_refused_in_one_line(check, kernels, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("no compiler\nand a long story")
+
+    monkeypatch.setattr(kernels, "embed", fail)
+    with pytest.raises(StartupError, match=r"The embed kernel .* does not run \(no compiler\)\.$"):
+        check()
+
+
+@pytest.mark.parametrize(
+    ("cuda", "gpus", "capability", "wanted", "reason"),
+    [
+        (None, 0, None, "cuda", "this build of torch has no CUDA"),
+        ("13.0", 0, None, "cuda", "no NVIDIA GPU was found"),
+        ("13.0", 2, (9, 0), "cuda:2", "the last GPU is cuda:1"),
+        ("13.0", 1, (7, 5), "cuda", "the GPU's compute capability is 7.5"),
+    ],
+)
+def test_a_gpu_that_cannot_be_used(monkeypatch, cuda, gpus, capability, wanted, reason):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _index: capability)
+    with pytest.raises(StartupError, match=f"^--device {wanted} cannot be used: {reason}"):
+        load_kernels(wanted)
+    if wanted == "cuda":
+        fallback = load_kernels("auto", 1)
+        fallback.close()
+        assert fallback.name.startswith("cpu")
