@@ -1,7 +1,6 @@
 """The kernel interface on a CPU: turns tensors into launches."""
 
 import functools
-import os
 from collections.abc import Callable
 
 import torch
@@ -17,7 +16,10 @@ from lockstep_generator.kernels.cpu.vectors import LANES
 from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Scores, Seats
 from lockstep_generator.scheduling.pages import PAGE_SIZE
 
-_TICKET_BYTES = 2**18  # Less work than streaming this much is not worth a ticket of its own.
+_TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
+# A few rows wait for memory, and want their prefetches close ahead. Many wait for arithmetic, and
+# want their sums parked seldom.
+_L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**13, 2**17
 
 
 class CpuKernels(Kernels):
@@ -71,13 +73,7 @@ class CpuKernels(Kernels):
         mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
         panels = -(-outputs // (matmul.HALF if matrix.gated else WIDTH))
         row_bytes = WIDTH * matrix.data.element_size()
-        block = (
-            int(os.environ.get("B1", 4096))
-            if rows <= HEIGHT
-            else int(os.environ.get("B2", 8192))
-            if rows <= 4 * HEIGHT
-            else int(os.environ.get("B3", 2**17))
-        ) // row_bytes
+        block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
         work = matrix.inputs * row_bytes * -(-rows // HEIGHT)
         weights = (matrix.inputs, matrix.data, *self._scales(matrix), block)
         arguments = (*_strided(x), rows, *weights, mode, *_strided(out), outputs)
@@ -156,7 +152,7 @@ class CpuKernels(Kernels):
     def _grain(self, items: int, item_bytes: int) -> int:
         """Items a ticket, such that tickets are worth drawing and the threads get as many each."""
         threads = self._team.size
-        rounds = -(-items * item_bytes // (int(os.environ.get("TB", _TICKET_BYTES)) * threads))
+        rounds = -(-items * item_bytes // (_TICKET_BYTES * threads))
         return -(-items // (rounds * threads))
 
 
