@@ -1,0 +1,156 @@
+"""python -m benchmarks.speed [WORK ...] [--url URL] [--chart FILE]
+
+The table goes to stdout, and each figure to stderr as it is measured. A peer that is not
+installed is left out.
+"""
+
+import argparse
+import importlib.util
+import shutil
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from benchmarks import gateway
+from benchmarks.speed import chart, prompts
+from benchmarks.speed.ceilings import Ceilings
+from benchmarks.speed.contenders import Direct, Job, LlamaCpp, Server, Transformers
+from benchmarks.speed.footprint import measure_footprint
+from benchmarks.speed.gguf_file import write_gguf
+from benchmarks.speed.races import AUTO, LLAMA, OFF, Races
+from benchmarks.speed.sampler import measure_sampler
+from benchmarks.speed.table import Table, ratios, take_turns
+from lockstep.hub import fetch
+from lockstep.settings import DEFAULT_DRAFT, DEFAULT_MODEL, Settings
+from lockstep_generator.assembly import build_engine
+from lockstep_generator.kernels import load_kernels
+from lockstep_generator.kernels.cpu.machine import usable_cores
+from lockstep_generator.loading import load_models
+from lockstep_generator.models.checkpoint import Checkpoint
+from lockstep_generator.models.config import read_config
+from tests.support.models import edit_weights
+from tests.support.stack import serve
+
+RACES = ("greedy", "sampled", "edits", "crowd", "prefill", "context")
+WORKS = (*RACES, "overhead", "useless", "sampler", "gateway", "footprint")
+KV_CACHE_TOKENS = 8192  # So that all contenders fit in memory together.
+
+
+class Bench:
+    def __init__(self, options, scratch):
+        self.options, self.scratch, self.table = options, scratch, Table()
+        self.tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+        self.config = read_config(DEFAULT_MODEL, fetch(DEFAULT_MODEL, None))
+        self.weights = Checkpoint(DEFAULT_MODEL, fetch(DEFAULT_MODEL, None, ["model.safetensors"]))
+        self.weight_bytes = self.weights.parameters * self.weights.dtype.itemsize
+
+    def start(self, draft=DEFAULT_DRAFT):
+        flags = {"draft": draft, "threads": self.options.threads, "device": "cpu"}
+        flags |= {"kv-cache-tokens": KV_CACHE_TOKENS, "log-level": "warning"}
+        return serve(DEFAULT_MODEL, *(f"--{name}={value}" for name, value in flags.items()))
+
+    def races_on(self, stack, peers=None):
+        contenders = {AUTO: Server(stack.url), OFF: Server(stack.url, speculate=False)}
+        contenders |= peers or {}
+        take_turns([Job(prompts.chat_ids(self.tokenizer, "Hello!"), 8)], contenders)
+        return Races(self.table, self.tokenizer, contenders, self.options.rounds)
+
+    def races(self, works):
+        peers, threads = {url: Server(url) for url in self.options.url}, self.options.threads
+        if not self.options.no_peers and importlib.util.find_spec("llama_cpp"):
+            path = write_gguf(DEFAULT_MODEL, self.scratch / "model.gguf")
+            peers = {LLAMA: LlamaCpp(path, threads, self.config.end_token_ids)} | peers
+        ceilings = Ceilings(threads)
+        in_layers = self.weights.parameters - self.config.vocab_size * self.config.hidden_size
+        with self.start() as stack:
+            races = self.races_on(stack, peers)
+            steps = {
+                "greedy": lambda: races.greedy(ceilings, self.weight_bytes, self.transformers()),
+                "sampled": races.sampled,
+                "edits": races.edits,
+                "crowd": races.crowd,
+                "prefill": lambda: races.prefill(ceilings, in_layers),
+                "context": races.long_context,
+            }
+            for work in works:
+                steps[work]()
+
+    def transformers(self):
+        if self.options.no_peers:
+            return {}
+        target, draft = map(AutoModelForCausalLM.from_pretrained, (DEFAULT_MODEL, DEFAULT_DRAFT))
+        return {
+            "transformers": Transformers(target),
+            "transformers, assistant_model": Transformers(target, draft),
+        }
+
+    def overhead(self):
+        settings = Settings(DEFAULT_MODEL, draft=DEFAULT_DRAFT, kv_cache_tokens=KV_CACHE_TOKENS)
+        with ExitStack() as cleanup:
+            kernels = cleanup.enter_context(closing(load_kernels("cpu", self.options.threads)))
+            engine = build_engine(load_models(settings, kernels), settings)
+            stack = cleanup.enter_context(self.start())
+            contenders = {"gateway": Server(stack.url), "engine": Direct(engine)}
+            jobs = self.races_on(stack).jobs(prompts.OPEN_ENDED * 2)
+            rates = ([it.rate for it in them] for them in take_turns(jobs, contenders).values())
+        self.table.add("through the gateway", "÷ the engine called directly", ratios(*rates))
+
+    def useless(self):
+        def scramble(weights):
+            generator = torch.Generator().manual_seed(0)
+            for weight in weights.values():
+                weight.normal_(std=0.05, generator=generator)
+
+        fetch(DEFAULT_DRAFT, None, ["model.safetensors"])
+        folder = shutil.copytree(fetch(DEFAULT_DRAFT, None), self.scratch / "useless")
+        with self.start(edit_weights(folder, scramble)) as stack:
+            self.races_on(stack).useless_draft()
+
+    def sampler(self):
+        measure_sampler(
+            self.table, self.config.vocab_size, self.options.threads, self.options.rounds
+        )
+
+    def gateway(self):
+        rates = [gateway.measure(seconds=5).tokens_per_second for _ in range(3)]
+        self.table.add("256 streams from a scripted generator", "tokens/s", rates)
+
+    def footprint(self):
+        with self.start():
+            pass
+        c = self.config
+        token_bytes = 2 * c.layers * c.kv_heads * c.head_dim * 2
+        measure_footprint(self.table, self.start, self.weight_bytes, token_bytes)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)}")
+    parser.add_argument("--url", action="append", default=[], help="another server of the model")
+    parser.add_argument("--no-peers", action="store_true", help="no llama.cpp or transformers")
+    parser.add_argument("--threads", type=int, default=usable_cores())
+    parser.add_argument("--rounds", type=int, default=5, help="for works with one prompt")
+    parser.add_argument("--chart", type=Path, help="where to write the chart")
+    options = parser.parse_args()
+    if unknown := set(options.works) - set(WORKS):
+        parser.error(f"there is no work called {unknown.pop()}")
+    works = [work for work in WORKS if work in (options.works or WORKS)]
+
+    torch.set_num_threads(options.threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench(options, Path(scratch))
+        if races := [work for work in works if work in RACES]:
+            bench.races(races)
+        for work in works[len(races) :]:
+            getattr(bench, work)()
+    print(bench.table.markdown())
+    if options.chart and bench.table.bars:
+        title = f"{DEFAULT_MODEL.partition('/')[2]}, 16-bit weights, {options.threads} threads"
+        chart.draw(bench.table.bars, title, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""What the contenders are asked. Each answer runs to about 96 tokens or more."""
+
+OPEN_ENDED = [
+    "I have a free weekend and a small budget. How could I make it memorable?",
+    "Why do some materials conduct electricity while others do not?",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "Write a JavaScript class for a queue with a fixed capacity.",
+    "A train covers 150 km in 2 hours and then 90 km in 1.5 hours. Work out its average speed, "
+    "step by step.",
+    "A baker sells 14 loaves at $3 each and 9 cakes at $12 each, and spends $47 on flour. "
+    "What is the profit? Show your working.",
+]
+
+EDITS = [
+    '''Rename the variable `t` to `total` in this code. Reply with the code only.
+
+```python
+def summarize(orders):
+    """Return the number of paid orders and what they came to."""
+    count = 0
+    t = 0.0
+    for order in orders:
+        if order["status"] != "paid":
+            continue
+        count += 1
+        t += order["price"] * order["quantity"]
+    return {"count": count, "amount": round(t, 2)}
+```''',
+    """Repeat this paragraph with its spelling mistakes corrected, and change nothing else.
+
+The harbour was quiet when we arived, and the fishing boats had already gone out for the day. We \
+walked along the old sea wall as far as the lighthouse, where a man was selling coffee from the \
+back of a van. He told us that the wether would turn by the afternoon, so we decided to leave the \
+cliff path for another time and visit the museum insted. It turned out to be closed on Mondays.""",
+    """In this JSON, set "retries" to 5. Reply with the whole JSON.
+
+```json
+{
+  "service": "billing",
+  "region": "north",
+  "retries": 2,
+  "timeout_seconds": 30,
+  "endpoints": ["/invoices", "/refunds", "/customers"],
+  "logging": {"level": "warning", "format": "json", "keep_days": 14},
+  "features": {"partial_refunds": true, "currency_conversion": false}
+}
+```""",
+    """Rewrite this message with Tuesday changed to Thursday, and everything else the same.
+
+Hello all, the planning meeting is on Tuesday at ten in the small room on the second floor. Please \
+read the budget summary beforehand and bring your estimates for the next quarter. If you cannot \
+come on Tuesday, send your figures to the office by the end of the week, so that they can be \
+included in the report. Lunch will be provided afterwards, and the minutes will be shared with \
+everyone on the following day.""",
+]
+
+_TOPICS = (
+    "tides, bread, chess, volcanoes, compound interest, honey bees, recursion, the violin, "
+    "vaccines, glaciers, the printing press, prime numbers, sleep, bridges, inflation, rainbows"
+)
+CROWD = [f"Tell me something interesting about {it}, in detail." for it in _TOPICS.split(", ")]
+
+
+def long_prompt(tokenizer, length):
+    """Exactly `length` ids: a pile of notes, then an open-ended question that ignores them."""
+    notes = "\n\n".join(
+        f"Note {n}. {text}" for n, text in enumerate((OPEN_ENDED + EDITS + CROWD) * 8)
+    )
+    ids = chat_ids(tokenizer, f"{notes}\n\nSet those notes aside, and tell a story about a kite.")
+    return ids[: length - 64] + ids[-64:]
+
+
+def chat_ids(tokenizer, text):
+    chat = [{"role": "user", "content": text}]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
