@@ -5,6 +5,9 @@ from typing import Any, ClassVar, NoReturn
 import grpc
 
 _PARAM_TRAILER = "lockstep-param"
+_DRAINING_TRAILER = "lockstep-draining"
+# Only a call that the generator accepts has it: gRPC gives a refusal empty headers.
+ACCEPTED_HEADER = "lockstep-accepted"
 
 
 class LockstepError(Exception):
@@ -42,15 +45,43 @@ class UnavailableError(LockstepError):
     status = grpc.StatusCode.UNAVAILABLE
 
 
+class DrainingError(UnavailableError):
+    """A service is stopping because it was told to, so no request is to blame."""
+
+
+class AuthenticationError(LockstepError):
+    """A service refused the API key."""
+
+    status = grpc.StatusCode.UNAUTHENTICATED
+
+
+class DeadlineError(LockstepError):
+    """The request's time ran out."""
+
+    status = grpc.StatusCode.DEADLINE_EXCEEDED
+
+
 async def abort(context: grpc.aio.ServicerContext[Any, Any], error: LockstepError) -> NoReturn:
     """End a call with the status that `from_rpc_error` turns back into `error`."""
-    trailers = ((_PARAM_TRAILER, error.param),) if error.param else ()
-    await context.abort(error.status, error.message, trailers)
+    trailers = [(_PARAM_TRAILER, error.param)] if error.param else []
+    if isinstance(error, DrainingError):
+        trailers.append((_DRAINING_TRAILER, "1"))
+    await context.abort(error.status, error.message, tuple(trailers))
 
 
 def from_rpc_error(error: grpc.aio.AioRpcError) -> LockstepError:
     """The error that a failed call stands for."""
-    kinds = (InvalidRequestError, MismatchError, OverloadedError, UnavailableError)
+    kinds = (
+        InvalidRequestError,
+        MismatchError,
+        OverloadedError,
+        UnavailableError,
+        AuthenticationError,
+        DeadlineError,
+    )
     kind = next((kind for kind in kinds if kind.status == error.code()), LockstepError)
-    param = (error.trailing_metadata() or grpc.aio.Metadata()).get(_PARAM_TRAILER)
+    trailers = error.trailing_metadata() or grpc.aio.Metadata()
+    if trailers.get(_DRAINING_TRAILER):
+        kind = DrainingError
+    param = trailers.get(_PARAM_TRAILER)
     return kind(error.details() or error.code().name, None if param is None else str(param))

@@ -2,14 +2,20 @@
 
 import asyncio
 import logging
-import signal
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from lockstep.access import server_identity
+from lockstep.gate import Gate
+from lockstep.settings import Settings
+from lockstep.signals import StopSignals
 from lockstep.startup import StartupError
 
 logger = logging.getLogger(__name__)
@@ -21,6 +27,8 @@ CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.keepalive_time_ms", KEEPALIVE_MS),
     ("grpc.http2.max_pings_without_data", 0),
+    # Else a new channel would inherit the back-off of the one that it replaces.
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.enable_http_proxy", 0),
@@ -45,36 +53,81 @@ def join_address(host: str, port: int) -> str:
 
 
 @asynccontextmanager
-async def listening(service: str, register: Register, host: str, port: int) -> AsyncIterator[int]:
+async def listening(
+    service: str,
+    register: Register,
+    host: str,
+    port: int,
+    settings: Settings | None = None,
+    gate: Gate | None = None,
+) -> AsyncIterator[int]:
     """Serve the service of that full name, with health and reflection. Yields the port bound."""
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    settings = replace(settings or Settings(), host=host, port=port)
+    gate = gate or Gate(service, settings.api_key)
+    server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS)
     register(server)
-    status = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
     reflection.enable_server_reflection(
         (service, health.SERVICE_NAME, reflection.SERVICE_NAME), server
     )
-    try:
-        port = server.add_insecure_port(join_address(host, port))
-    except RuntimeError as error:
-        raise StartupError(
-            f"Cannot listen on {join_address(host, port)}: the port is taken, "
-            "or the address is not this machine's."
-        ) from error
+    port = _bind(server, settings)
+    await gate.refuse_with(None)
     await server.start()
-    await status.set(service, health_pb2.HealthCheckResponse.SERVING)
     try:
         yield port
     finally:
-        await status.enter_graceful_shutdown()
+        await gate.health.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
 
 
-async def serve_until_signalled(service: str, register: Register, host: str, port: int) -> None:
-    """Serve until SIGINT or SIGTERM."""
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with listening(service, register, host, port):
-        logger.info("listening on %s", join_address(host, port))
-        await signalled.wait()
+async def serve_until_signalled(
+    service: str,
+    register: Register,
+    settings: Settings,
+    watch: Callable[[Gate], Coroutine[Any, Any, None]] | None = None,
+) -> None:
+    """Serve until SIGINT or SIGTERM, then drain. `watch` runs meanwhile, and may shut the gate."""
+    signals, gate = StopSignals(), Gate(service, settings.api_key)
+    async with listening(service, register, settings.host, settings.port, settings, gate):
+        logger.info("listening on %s", join_address(settings.host, settings.port))
+        watching = asyncio.create_task(watch(gate)) if watch else None
+        await signals.then_drain(gate.drain, settings.drain_seconds)
+        if watching:
+            watching.cancel()
+
+
+@contextmanager
+def loading(service: str, settings: Settings) -> Iterator[None]:
+    """Hold the port while the block runs, with health NOT_SERVING and all else UNAVAILABLE."""
+    status = health.HealthServicer()
+    for name in ("", service):
+        status.set(name, health_pb2.HealthCheckResponse.NOT_SERVING)
+    server = grpc.server(ThreadPoolExecutor(4), options=SERVER_OPTIONS)
+    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    server.add_generic_rpc_handlers([_StillLoading()])
+    _bind(server, settings)
+    server.start()
+    try:
+        yield
+    finally:
+        server.stop(None).wait()
+
+
+class _StillLoading(grpc.GenericRpcHandler):
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        def refuse(requests: Any, context: grpc.ServicerContext) -> Any:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "The service is still loading.")
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+
+def _bind(server: grpc.Server | grpc.aio.Server, settings: Settings) -> int:
+    address = join_address(settings.host, settings.port)
+    try:
+        if identity := server_identity(settings):
+            return server.add_secure_port(address, grpc.ssl_server_credentials([identity]))
+        return server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise StartupError(
+            f"Cannot listen on {address}: the port is taken, or the address is not this machine's."
+        ) from error

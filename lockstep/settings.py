@@ -46,16 +46,22 @@ def _speculate(text: str) -> str | int:
     return _integer(0, MAX_GUESSES)(text) if text.isdigit() else text
 
 
+def _secret(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):  # The message must not quote it.
+        raise argparse.ArgumentTypeError("it must be printable ASCII, with no spaces")
+    return text
+
+
 _count = _integer(1)
+_seconds = _integer(1, 10**6)
 _port = _integer(1, 65535)
-_address = _matching(r"\S+:[0-9]+", "HOST:PORT")
+_addresses = _matching(r"[^\s,]+:[0-9]+(,[^\s,]+:[0-9]+)*", "HOST:PORT, or several with commas")
 
 
 def _flag(default: T, parse: Callable[[str], Any], commands: str, meaning: str) -> T:
     """A setting that the named commands take. `serve` takes those of the services it starts."""
-    return field(
-        default=default, metadata={"parse": parse, "commands": commands.split(), "help": meaning}
-    )
+    metadata = {"parse": parse, "commands": commands.split(), "help": meaning}
+    return field(default=default, repr=parse is not _secret, metadata=metadata)
 
 
 _MODEL_USERS = "serve tokenizer generator"
@@ -63,6 +69,7 @@ _TOKENIZER = "serve tokenizer"
 _GENERATOR = "serve generator"
 _GATEWAY = "serve gateway"
 _ALL = "serve tokenizer generator gateway"
+_FIRST_PORT = "the first replica's gRPC port, and the next follow; unset: free ones"
 
 
 @dataclass(frozen=True)
@@ -73,10 +80,26 @@ class Settings:
     revision: str | None = _flag(None, str, _MODEL_USERS, "the model's branch, tag or commit")
     host: str = _flag("127.0.0.1", str, _ALL, "the address to listen on")
     port: int = _flag(DEFAULT_PORTS["serve"], _port, _ALL, "the port to listen on")
-    tokenizer_port: int | None = _flag(None, _port, "serve", "its gRPC port; unset: a free one")
-    generator_port: int | None = _flag(None, _port, "serve", "its gRPC port; unset: a free one")
+    tokenizer_port: int | None = _flag(None, _port, "serve", _FIRST_PORT)
+    generator_port: int | None = _flag(None, _port, "serve", _FIRST_PORT)
+    replicas: int = _flag(
+        1, _integer(1, 64), _GENERATOR, "how many replicas share this machine's cores and memory"
+    )
     log_level: str = _flag(
         "info", _one_of("debug", "info", "warning", "error"), _ALL, "debug, info, warning or error"
+    )
+    api_key: str | None = _flag(None, _secret, _ALL, "the bearer key that callers must send")
+    tls_cert: str | None = _flag(None, str, _ALL, "a PEM certificate chain; listen with TLS")
+    tls_key: str | None = _flag(None, str, _ALL, "the PEM private key for --tls-cert")
+    drain_seconds: int = _flag(
+        15, _integer(0, 10**6), _ALL, "how long open requests may go on after a signal to stop"
+    )
+    max_body_bytes: int = _flag(16 * 2**20, _count, _ALL, "the largest request body or message")
+    max_json_depth: int = _flag(
+        64, _count, "serve tokenizer gateway", "the deepest nesting in a request's JSON"
+    )
+    max_unread_seconds: int = _flag(
+        60, _seconds, "serve generator gateway", "how long a caller may leave its reply unread"
     )
 
     chat_template: str | None = _flag(
@@ -126,17 +149,37 @@ class Settings:
         1024, _count, _GENERATOR, "the most entries in logit_bias, and in stop_token_ids"
     )
     max_waiting: int = _flag(4096, _count, _GENERATOR, "the most sequences that wait to run")
+    max_step_seconds: int = _flag(
+        120, _seconds, _GENERATOR, "how long a step may take before the generator counts as stuck"
+    )
 
-    tokenizer: str = _flag("127.0.0.1:50051", _address, "gateway", "the tokenizer's HOST:PORT")
-    generator: str = _flag("127.0.0.1:50052", _address, "gateway", "the generator's HOST:PORT")
+    tokenizer: str = _flag(
+        "127.0.0.1:50051", _addresses, "gateway", "a tokenizer's HOST:PORT; may be repeated"
+    )
+    generator: str = _flag(
+        "127.0.0.1:50052", _addresses, "gateway", "a generator's HOST:PORT; may be repeated"
+    )
+    tls_ca: str | None = _flag(
+        None, str, "gateway", "PEM certificates to trust; call the services with TLS"
+    )
+    hang_seconds: int = _flag(
+        10, _seconds, _GATEWAY, "how long a replica may be silent before it counts as hung"
+    )
+    resume_seconds: int = _flag(
+        60, _integer(0, 10**6), _GATEWAY, "how long a broken stream waits for a replica"
+    )
+    max_resumes: int = _flag(
+        3, _integer(0), _GATEWAY, "the most crashes of a service that a sequence outlives"
+    )
+    max_request_seconds: int | None = _flag(
+        None, _seconds, _GATEWAY, "the deadline for generating a reply; unset: none"
+    )
     served_model_name: str | None = _flag(
         None, str, _GATEWAY, "the model's name in the API; unset: MODEL"
     )
     logprobs_mode: Literal["raw", "processed"] = _flag(
         "raw", _one_of("raw", "processed"), _GATEWAY, "a request's default: raw or processed"
     )
-    max_body_bytes: int = _flag(16 * 2**20, _count, _GATEWAY, "the largest request body")
-    max_json_depth: int = _flag(64, _count, _GATEWAY, "the deepest nesting in a request body")
     max_n: int = _flag(128, _count, _GATEWAY, "the largest n")
     max_request_sequences: int = _flag(
         1024, _count, _GATEWAY, "the most sequences (prompts times n) in a request"
@@ -169,6 +212,7 @@ def parse_settings(
     for setting in settings_of(command):
         _add_argument(parser, setting, values.get(setting.name, setting.default))
     given = {name: it for name, it in vars(parser.parse_args(argv)).items() if it is not None}
+    given |= {name: ",".join(it) for name, it in given.items() if isinstance(it, list)}
     for setting in settings_of(command):
         variable = variable_name(setting.name)
         if setting.name not in given and environ.get(variable):
@@ -194,4 +238,7 @@ def _add_argument(parser: argparse.ArgumentParser, setting: Field[Any], default:
         )
     else:
         shown = meaning if default is None else f"{meaning} (default: {default})"
-        parser.add_argument(flag_name(setting.name), type=parse, metavar="VALUE", help=shown)
+        action = "append" if parse is _addresses else "store"
+        parser.add_argument(
+            flag_name(setting.name), action=action, type=parse, metavar="VALUE", help=shown
+        )

@@ -11,8 +11,9 @@ from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
 from lockstep.errors import InvalidRequestError
+from lockstep.limits import is_deeper, over_limit
 from lockstep.settings import Settings
-from lockstep_gateway.errors import BodyTooLargeError, over_limit
+from lockstep_gateway.errors import BodyTooLargeError
 from lockstep_gateway.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -65,7 +66,7 @@ def _parse(data: bytes, content_type: str, max_depth: int) -> dict[str, Any]:
         raise InvalidRequestError(too_deep) from None
     if not isinstance(document, dict):
         raise InvalidRequestError(f"The body must be a JSON object, not {reprlib.repr(document)}.")
-    if data.count(b"[") + data.count(b"{") > max_depth and _is_deeper(document, max_depth):
+    if data.count(b"[") + data.count(b"{") > max_depth and is_deeper(document, max_depth):
         raise InvalidRequestError(too_deep)
     return document
 
@@ -82,20 +83,6 @@ def _loads(data: bytes, content_type: str) -> object:
         if charset not in _LEGACY_CHARSETS:
             raise
         return json.loads(data.decode(charset))
-
-
-def _is_deeper(document: object, limit: int) -> bool:
-    level: list[Any] = [document]
-    for _ in range(limit):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) in (dict, list)
-        ]
-        if not level:
-            return False
-    return True
 
 
 def _refusal(error: ErrorDetails) -> InvalidRequestError:

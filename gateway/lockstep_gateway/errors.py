@@ -12,7 +12,6 @@ from lockstep.errors import (
     OverloadedError,
     UnavailableError,
 )
-from lockstep.settings import flag_name
 from lockstep_gateway.responses import json_response
 
 
@@ -34,10 +33,6 @@ _KINDS = (
     (MismatchError, 503, "server_error", "service_mismatch"),
     (LockstepError, 500, "server_error", None),
 )
-
-
-def over_limit(found: str, setting: str, limit: int) -> str:
-    return f"{found}, over the limit of {limit} ({flag_name(setting)})."
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -5,8 +5,8 @@ from typing import cast
 
 from lockstep.client import Chat, Message, Options, Prompt
 from lockstep.errors import InvalidRequestError
+from lockstep.limits import over_limit
 from lockstep.settings import Settings
-from lockstep_gateway.errors import over_limit
 from lockstep_gateway.schemas import (
     ChatBody,
     ChatMessage,

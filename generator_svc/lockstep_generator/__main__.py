@@ -5,9 +5,14 @@ from lockstep.startup import run_command
 
 
 def run(settings: Settings) -> None:
-    from lockstep_generator.server import serve  # Slow to import, so not before --help.
+    # Slow to import, so not before --help; and torch not before health answers.
+    from lockstep.serving import loading
 
-    serve(settings)
+    with loading("lockstep.v1.GeneratorService", settings):
+        from lockstep_generator.server import load, serve
+
+        engine, models = load(settings)
+    serve(engine, models, settings)
 
 
 if __name__ == "__main__":

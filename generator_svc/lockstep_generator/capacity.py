@@ -50,7 +50,9 @@ def plan_capacity(
             f"and {_gigabytes(free)} is free."
         )
     if tokens is None:
-        affordable = int(spare * share) // bytes_a_token
+        # Replicas start together, so the others' weights may not be in memory yet.
+        left = spare - (settings.replicas - 1) * (weight_bytes + _WORKING_BYTES)
+        affordable = int(left * share / settings.replicas) // bytes_a_token
         tokens = max(length, min(affordable, settings.max_num_seqs * length))
     pages = pages_for(tokens)
     if pages * PAGE_SIZE * bytes_a_token > spare:

@@ -49,6 +49,14 @@ class Limits:
                     name,
                 )
 
+    def check_prompt_length(self, length: int) -> None:
+        if length > self.max_model_len:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the "
+                f"prompt has {length}.",
+                "prompt_ids",
+            )
+
     def stop_ids(self, request: Request) -> dict[int, bool]:
         """The ids that end this request's output, each with whether it is the model's own."""
         ends = () if request.ignore_eos else self.end_token_ids

@@ -21,10 +21,10 @@ from lockstep_generator.worker import Worker
 logger = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
+def load(settings: Settings) -> tuple[Engine, Models]:
     torch.set_num_threads(1)  # Its idle threads would spin on the cores that the kernels use.
     try:
-        kernels = load_kernels(settings.device, settings.threads)
+        kernels = load_kernels(settings.device, settings.threads, settings.replicas)
         models = load_models(settings, kernels)
         logger.info("warming up; the first start also compiles the kernels")
         self_test(kernels, models.target.config, models.target.dtype)
@@ -40,6 +40,10 @@ def serve(settings: Settings) -> None:
         models.capacity.max_model_len,
         models.capacity.pages * PAGE_SIZE,
     )
+    return engine, models
+
+
+def serve(engine: Engine, models: Models, settings: Settings) -> None:
     gc.collect()
     gc.freeze()  # Else each full collection walks all of torch and Numba, in the middle of a step.
     uvloop.run(_listen(engine, models, settings))
@@ -49,6 +53,6 @@ async def _listen(engine: Engine, models: Models, settings: Settings) -> None:
     worker = Worker(engine, settings.max_waiting)
     service = GeneratorService(worker, models, settings)
     try:
-        await serve_until_signalled(SERVICE_NAME, service.register, settings.host, settings.port)
+        await serve_until_signalled(SERVICE_NAME, service.register, settings, service.watch)
     finally:
         worker.stop()

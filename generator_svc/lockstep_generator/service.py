@@ -1,11 +1,20 @@
 """The gRPC face of the engine."""
 
+import asyncio
 import logging
 from typing import Any
 
 import grpc
 
-from lockstep.errors import LockstepError, MismatchError, abort
+from lockstep.errors import (
+    ACCEPTED_HEADER,
+    LockstepError,
+    MismatchError,
+    UnavailableError,
+    abort,
+)
+from lockstep.gate import Gate
+from lockstep.limits import check_message_size, over_limit
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1 import generator_pb2_grpc
@@ -16,6 +25,7 @@ from lockstep_generator.worker import Worker
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GeneratorService"].full_name
+_WATCH_SECONDS = 0.5
 
 
 class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
@@ -25,10 +35,25 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
     def register(self, server: grpc.aio.Server) -> None:
         generator_pb2_grpc.add_GeneratorServiceServicer_to_server(self, server)
 
+    async def watch(self, gate: Gate) -> None:
+        """While the engine is stuck, send its callers elsewhere and take no others."""
+        limit, was_stuck = self._settings.max_step_seconds, False
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            refusal = None
+            if stuck := self._worker.is_stuck(limit):
+                words = over_limit("The engine is stuck in a step", "max_step_seconds", limit)
+                self._worker.fail_all(refusal := UnavailableError(words))
+            if stuck != was_stuck:
+                logger.warning("the engine is %s", "stuck" if stuck else "moving again")
+                await gate.refuse_with(refusal)
+            was_stuck = stuck
+
     async def GetInfo(
         self, request: pb.GeneratorServiceGetInfoRequest, context: Any
     ) -> pb.GeneratorServiceGetInfoResponse:
         limits, scheduler = self._worker.engine.limits, self._worker.engine.scheduler
+        tally = self._worker.tally
         return pb.GeneratorServiceGetInfoResponse(
             model=self._settings.model,
             draft_model=(self._models.draft and self._settings.draft) or "",
@@ -44,6 +69,15 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                 waiting_sequences=len(scheduler.waiting),
                 used_pages=scheduler.pool.size - scheduler.pool.available,
                 total_pages=scheduler.pool.size,
+            ),
+            totals=pb.Totals(
+                prompt_tokens=tally.prompt_tokens,
+                cached_tokens=tally.cached_tokens,
+                generated_tokens=tally.generated_tokens,
+                drafts=tally.drafts,
+                guesses=tally.guesses,
+                kept_guesses=tally.kept_guesses,
+                preemptions=scheduler.preemptions,
             ),
         )
 
@@ -63,10 +97,13 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                 f"This generator's fingerprint is {fingerprint}, not the one to resume on.",
                 "resume",
             )
+        # Before any field is copied. Clients match the words that refuse a long prompt.
+        self._worker.engine.limits.check_prompt_length(len(message.prompt_ids))
+        check_message_size(message.ByteSize(), self._settings)
         sequence = self._worker.engine.accept(read_request(message))
         with self._worker.running(sequence) as updates:
             logger.debug("request %.80r accepted", message.request_id)
-            await context.send_initial_metadata(())
+            await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))
             first = True
             async for update in updates:
                 for response in write_update(update):
@@ -75,4 +112,14 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                         response.start.fingerprint = fingerprint
                         response.start.cached_tokens = sequence.cached_tokens or 0
                         first = False
-                    await context.write(response)
+                    await self._write(context, response)
+
+    async def _write(self, context: Any, response: pb.GenerateResponse) -> None:
+        """A caller who stops reading loses its place, and may resume when it reads again."""
+        limit = self._settings.max_unread_seconds
+        try:
+            async with asyncio.timeout(limit):
+                await context.write(response)
+        except TimeoutError:
+            words = over_limit("The stream was left unread", "max_unread_seconds", limit)
+            raise UnavailableError(words) from None

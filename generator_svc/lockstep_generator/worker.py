@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
@@ -12,6 +13,7 @@ import torch
 from lockstep.errors import LockstepError, OverloadedError
 from lockstep_generator.engine import Engine
 from lockstep_generator.scheduling.sequence import Sequence, Update
+from lockstep_generator.tally import Tally
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +23,9 @@ class Worker:
 
     def __init__(self, engine: Engine, max_waiting: int) -> None:
         self.engine = engine
+        self.tally = Tally()
         self._max_waiting = max_waiting
+        self._step_began: float | None = None
         self._loop = asyncio.get_running_loop()
         self._inboxes: dict[Sequence, asyncio.Queue[Update]] = {}
         self._orders: SimpleQueue[tuple[Callable[[Sequence], None], Sequence] | None] = (
@@ -41,7 +45,16 @@ class Worker:
             yield _merged(inbox)
         finally:
             del self._inboxes[sequence]
-            self._orders.put((self.engine.cancel, sequence))
+            self._orders.put((self._remove, sequence))
+
+    def is_stuck(self, max_step_seconds: float) -> bool:
+        began = self._step_began
+        overdue = began is not None and time.monotonic() - began > max_step_seconds
+        return overdue or not self._thread.is_alive()
+
+    def fail_all(self, error: LockstepError) -> None:
+        """End every sequence's updates, with no help from the engine's thread."""
+        self._deliver([Update(sequence, error=error) for sequence in self._inboxes])
 
     def stop(self) -> None:
         """Wait for the step under way, whose kernels are using memory that exiting would free."""
@@ -55,7 +68,15 @@ class Worker:
                     return
                 act, sequence = order
                 act(sequence)
-            self._loop.call_soon_threadsafe(self._deliver, self._step())
+            self._step_began = time.monotonic()
+            updates = self._step()
+            self._step_began = None
+            self.tally.count(updates)
+            self._loop.call_soon_threadsafe(self._deliver, updates)
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.engine.cancel(sequence)
+        self.tally.forget(sequence)
 
     def _step(self) -> list[Update]:
         try:
@@ -85,7 +106,7 @@ async def _merged(inbox: asyncio.Queue[Update]) -> AsyncIterator[Update]:
     """Updates up to the last. Those that pile up while the reader is busy come as one."""
     while True:
         parts = [await inbox.get()]
-        while not (inbox.empty() or parts[-1].finish_reason):
+        while not (inbox.empty() or parts[-1].finish_reason or parts[-1].error):
             parts.append(inbox.get_nowait())
         last = parts[-1]
         if last.error:

@@ -5,12 +5,14 @@ The generator takes and gives token ids, never text.
 
   client                               generator
     | -- GenerateRequest ------------->  validates; a refusal is a status, before any header
-    | <------------------- headers ----  accepted
+    | <------------------- headers ----  accepted: they hold `lockstep-accepted`
     | <-- start, prompt_tokens ... ----  scores of the prompt, if asked for, in pieces
     | <-- tokens ... ------------------  one or several a message
     | <-- tokens, finish --------------
 
-A refusal names the field at fault in the trailer `lockstep-param`.
+A refusal names the field at fault in the trailer `lockstep-param`. UNAVAILABLE means
+that another replica may take the call; the trailer `lockstep-draining` adds that this one is
+stopping as it was told to.
 """
 
 from collections import abc as _abc
@@ -106,6 +108,7 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     MAX_LOGPROBS_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the model was loaded from."""
     draft_model: _builtins.str
@@ -125,6 +128,8 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def totals(self) -> Global___Totals: ...
     def __init__(
         self,
         *,
@@ -138,10 +143,11 @@ class GeneratorServiceGetInfoResponse(_message.Message):
         max_logprobs: _builtins.int = ...,
         backend: _builtins.str = ...,
         load: Global___Load | None = ...,
+        totals: Global___Totals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "totals", b"totals", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -175,6 +181,47 @@ class Load(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class Totals(_message.Message):
+    """Counts since the generator started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
+    KEPT_GUESSES_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    prompt_tokens: _builtins.int
+    """The prompt tokens of the sequences begun, and how many of them were found in the cache."""
+    cached_tokens: _builtins.int
+    generated_tokens: _builtins.int
+    drafts: _builtins.int
+    """Runs of guesses: one for each step in which a sequence had any checked."""
+    guesses: _builtins.int
+    kept_guesses: _builtins.int
+    preemptions: _builtins.int
+    def __init__(
+        self,
+        *,
+        prompt_tokens: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        generated_tokens: _builtins.int = ...,
+        drafts: _builtins.int = ...,
+        guesses: _builtins.int = ...,
+        kept_guesses: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "drafts", b"drafts", "generated_tokens", b"generated_tokens", "guesses", b"guesses", "kept_guesses", b"kept_guesses", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Totals: _TypeAlias = Totals  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):

@@ -5,12 +5,14 @@ The generator takes and gives token ids, never text.
 
   client                               generator
     | -- GenerateRequest ------------->  validates; a refusal is a status, before any header
-    | <------------------- headers ----  accepted
+    | <------------------- headers ----  accepted: they hold `lockstep-accepted`
     | <-- start, prompt_tokens ... ----  scores of the prompt, if asked for, in pieces
     | <-- tokens ... ------------------  one or several a message
     | <-- tokens, finish --------------
 
-A refusal names the field at fault in the trailer `lockstep-param`.
+A refusal names the field at fault in the trailer `lockstep-param`. UNAVAILABLE means
+that another replica may take the call; the trailer `lockstep-draining` adds that this one is
+stopping as it was told to.
 """
 
 from collections import abc as _abc

@@ -11,7 +11,8 @@ The tokenizer service owns everything about text. Offsets count code points.
     | -- rows ... ----------------------->  <- text, pieces; or stop, which ends the stream
     | -- rows, ending ------------------->  <- all that was held back
 
-A refusal names the field at fault in the trailer `lockstep-param`.
+A refusal names the field at fault in the trailer `lockstep-param`. To resume a Detokenize
+call on another replica, open it again and send the same rows.
 """
 
 from collections import abc as _abc
@@ -145,12 +146,15 @@ class EncodeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_NAMES_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text of a special token is that token."""
     add_special_tokens: _builtins.bool
     """Unset: true for a text, false for a chat, whose template writes its own."""
     return_token_names: _builtins.bool
     """Also return each id's entry in the vocabulary."""
+    fingerprint: _builtins.str
+    """If given, a tokenizer with another fingerprint refuses with FAILED_PRECONDITION."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """The text of a special token inside a message stays text."""
@@ -162,10 +166,11 @@ class EncodeRequest(_message.Message):
         chat: Global___Chat | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         return_token_names: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "return_token_names", b"return_token_names", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "fingerprint", b"fingerprint", "input", b"input", "return_token_names", b"return_token_names", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -366,6 +371,7 @@ class Open(_message.Message):
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
     prompt_text: _builtins.str
     """The prompt as sent, with the offsets from `Encode`. Unset for a prompt of ids."""
     echo: _builtins.bool
@@ -375,6 +381,8 @@ class Open(_message.Message):
     """No stop string completes within the first min_tokens tokens."""
     skip_special_tokens: _builtins.bool
     """Applies to generated tokens. Unset: true."""
+    fingerprint: _builtins.str
+    """As in `EncodeRequest`."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -392,10 +400,11 @@ class Open(_message.Message):
         include_stop_str_in_output: _builtins.bool = ...,
         min_tokens: _builtins.int = ...,
         skip_special_tokens: _builtins.bool | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "prompt_text", b"prompt_text", "skip_special_tokens", b"skip_special_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "echo", b"echo", "include_stop_str_in_output", b"include_stop_str_in_output", "min_tokens", b"min_tokens", "prompt_ids", b"prompt_ids", "prompt_offsets", b"prompt_offsets", "prompt_text", b"prompt_text", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "echo", b"echo", "fingerprint", b"fingerprint", "include_stop_str_in_output", b"include_stop_str_in_output", "min_tokens", b"min_tokens", "prompt_ids", b"prompt_ids", "prompt_offsets", b"prompt_offsets", "prompt_text", b"prompt_text", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_text: _TypeAlias = _typing.Literal["prompt_text"]  # noqa: Y015
     _WhichOneofArgType__prompt_text: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text"]  # noqa: Y015

@@ -11,7 +11,8 @@ The tokenizer service owns everything about text. Offsets count code points.
     | -- rows ... ----------------------->  <- text, pieces; or stop, which ends the stream
     | -- rows, ending ------------------->  <- all that was held back
 
-A refusal names the field at fault in the trailer `lockstep-param`.
+A refusal names the field at fault in the trailer `lockstep-param`. To resume a Detokenize
+call on another replica, open it again and send the same rows.
 """
 
 from collections import abc as _abc

@@ -9,8 +9,15 @@ import threading
 
 import uvloop
 
-from lockstep.errors import InvalidRequestError, LockstepError, abort
+from lockstep.errors import (
+    ACCEPTED_HEADER,
+    InvalidRequestError,
+    LockstepError,
+    MismatchError,
+    abort,
+)
 from lockstep.serving import serve_until_signalled
+from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1 import generator_pb2_grpc as rpc
 
@@ -78,7 +85,7 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
             await abort(context, error)
         self._count(running=1)
         try:
-            await context.send_initial_metadata(())
+            await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))
             sent = 0
             for message in self._messages(request):
                 if self.pause_after is not None and sent >= self.pause_after:
@@ -102,7 +109,9 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
             self._changed.notify_all()
 
     def _fault(self, request):
-        """The refusals whose fields a client has to rename."""
+        """The refusals whose fields a client has to rename or act on."""
+        if request.resume.fingerprint not in ("", self.fingerprint):
+            return MismatchError("This generator has another fingerprint.", "resume")
         if (asked := len(request.prompt_ids) + request.max_tokens) > MAX_MODEL_LEN:
             param = "prompt_ids" if len(request.prompt_ids) > MAX_MODEL_LEN else "max_tokens"
             message = f"This model's maximum context length is {MAX_MODEL_LEN}, not {asked}."
@@ -129,7 +138,8 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
         )
         message = pb.GenerateResponse(start=start)
         if request.HasField("prompt_logprobs"):
-            for previous, token in itertools.pairwise(request.prompt_ids):
+            unscored = request.prompt_ids[request.resume.prompt_rows :]
+            for previous, token in itertools.pairwise(unscored):
                 self._score(message.prompt_tokens, previous, token, request.prompt_logprobs)
                 if len(message.prompt_tokens) == 100:
                     yield message
@@ -137,7 +147,9 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
         output, reason = self._output(request)
         sizes = self.message_sizes()
         room = next(sizes)
-        for previous, token in itertools.pairwise([request.prompt_ids[-1], *output]):
+        resumed = len(request.resume.output_ids)
+        assert request.resume.output_ids == output[:resumed]
+        for previous, token in itertools.pairwise([request.prompt_ids[-1], *output][resumed:]):
             if room == 0:
                 yield message
                 message, room = pb.GenerateResponse(), next(sizes)
@@ -185,4 +197,4 @@ if __name__ == "__main__":  # python -m tests.support.scripted PORT VOCAB_SIZE I
     port, vocab_size, *says = map(int, sys.argv[1:])
     generator = ScriptedGenerator(vocab_size)
     generator.says = says
-    uvloop.run(serve_until_signalled(SERVICE_NAME, generator.register, "127.0.0.1", port))
+    uvloop.run(serve_until_signalled(SERVICE_NAME, generator.register, Settings(port=port)))

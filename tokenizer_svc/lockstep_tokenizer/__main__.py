@@ -19,13 +19,15 @@ def run(settings: Settings) -> None:
 
     import uvloop
 
-    from lockstep.serving import serve_until_signalled
-    from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
+    from lockstep.serving import loading, serve_until_signalled
 
-    service = TokenizerService.load(settings)
+    with loading("lockstep.v1.TokenizerService", settings):
+        from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
+
+        service = TokenizerService.load(settings)
     # Else every full collection would walk all that transformers has imported.
     gc.freeze()
-    uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings.host, settings.port))
+    uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings))
 
 
 if __name__ == "__main__":

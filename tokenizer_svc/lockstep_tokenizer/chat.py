@@ -14,6 +14,8 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from lockstep.errors import InvalidRequestError
 from lockstep.hub import first_line
+from lockstep.limits import is_deeper, over_limit
+from lockstep.settings import Settings
 from lockstep.startup import StartupError
 from lockstep_tokenizer.special_text import SpecialText
 
@@ -47,7 +49,7 @@ class ChatTemplate:
         source: str,
         special_tokens: Mapping[str, str],
         special_text: SpecialText,
-        trust_messages: bool,
+        settings: Settings,
     ) -> None:
         try:
             self._template: Template = _compile_jinja_template(source)
@@ -58,7 +60,8 @@ class ChatTemplate:
             ) from error
         self._special_tokens = dict(special_tokens)
         self._special_text = special_text
-        self._trust_messages = trust_messages
+        self._trust_messages = settings.trust_message_tokens
+        self._max_depth = settings.max_json_depth
         self._reserved = {*_RESERVED, *special_tokens, *self._template.globals}
 
     def render(self, chat: Chat) -> list[str]:
@@ -115,6 +118,9 @@ class ChatTemplate:
             ) from error
         if not isinstance(kwargs, dict):
             raise InvalidRequestError(f"{_KWARGS} must be a JSON object.", _KWARGS)
+        if is_deeper(kwargs, self._max_depth):
+            found = f"{_KWARGS} is nested too deeply"
+            raise InvalidRequestError(over_limit(found, "max_json_depth", self._max_depth), _KWARGS)
         if reserved := sorted(self._reserved.intersection(kwargs)):
             raise InvalidRequestError(f"{_KWARGS} cannot set {', '.join(reserved)}.", _KWARGS)
         return kwargs

@@ -56,7 +56,7 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
     template = None
     if source is not None:
         special_text = SpecialText(data.decode() for data in vocabulary.data_of(vocabulary.special))
-        template = ChatTemplate(source, roles, special_text, settings.trust_message_tokens)
+        template = ChatTemplate(source, roles, special_text, settings)
     return LoadedTokenizer(
         vocabulary=vocabulary,
         encoder=Encoder(tokenizer, vocabulary),

@@ -5,7 +5,8 @@ from typing import Any
 
 import grpc
 
-from lockstep.errors import InvalidRequestError, LockstepError, abort
+from lockstep.errors import InvalidRequestError, LockstepError, MismatchError, abort
+from lockstep.limits import check_message_size
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1 import tokenizer_pb2_grpc as rpc
@@ -46,11 +47,17 @@ class TokenizerService(rpc.TokenizerServiceServicer):
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeResponse:
         try:
-            return await self._workers.run(request.ByteSize(), self._encode, request)
+            self._check_fingerprint(request.fingerprint)
+            check_message_size(size := request.ByteSize(), self._settings)
+            return await self._workers.run(size, self._encode, request)
         except LockstepError as error:
             await abort(context, error)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeResponse:
+        try:
+            check_message_size(request.ByteSize(), self._settings)
+        except LockstepError as error:
+            await abort(context, error)
         decode = self._tokenizer.vocabulary.decode
         ids, skip = request.ids, request.skip_special_tokens
         return pb.DecodeResponse(text=await self._workers.run(len(ids), decode, ids, skip))
@@ -62,14 +69,20 @@ class TokenizerService(rpc.TokenizerServiceServicer):
         stream = None
         try:
             async for request in requests:
-                size = request.ByteSize()
+                check_message_size(size := request.ByteSize(), self._settings)
                 if stream is None:
+                    self._check_fingerprint(request.open.fingerprint)
                     stream = await run(size, Stream, self._tokenizer, self._settings, request)
                 yield await run(size, stream.answer, request)
                 if stream.finished:
                     return
         except LockstepError as error:
             await abort(context, error)
+
+    def _check_fingerprint(self, expected: str) -> None:
+        if expected not in ("", own := self._tokenizer.fingerprint):
+            message = f"This tokenizer's fingerprint is {own}, not the one asked for."
+            raise MismatchError(message, "fingerprint")
 
     def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         encoder, template = self._tokenizer.encoder, self._tokenizer.template

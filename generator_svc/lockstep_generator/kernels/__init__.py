@@ -12,14 +12,15 @@ from lockstep_generator.kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 
-def load_kernels(device: str, threads: int | None = None) -> Kernels:
-    """`device` is auto, cpu or cuda[:N]."""
+def load_kernels(device: str, threads: int | None = None, replicas: int = 1) -> Kernels:
+    """`device` is auto, cpu or cuda[:N]. Without `threads`, the replicas split the cores."""
     if device == "auto":
         device = _best_device()
     if device == "cpu":
         from lockstep_generator.kernels.cpu.backend import CpuKernels
+        from lockstep_generator.kernels.cpu.machine import usable_cores
 
-        return CpuKernels(threads)
+        return CpuKernels(threads or max(1, usable_cores() // replicas))
 
     index, interpreted = int(device.partition(":")[2] or 0), os.getenv("TRITON_INTERPRET") == "1"
     if obstacle := (None if interpreted else _gpu_obstacle(index)) or _triton_obstacle():
