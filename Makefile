@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 STUBS ?= .
 
-.PHONY: install serve test lint format stubs
+.PHONY: install serve test check-cuda lint format stubs
 
 install: .venv/.installed
 
@@ -16,12 +16,22 @@ install: .venv/.installed
 	$(PIP) --editable '.[generator,dev]'
 	touch $@
 
+.venv/.installed-cuda: .venv/.installed-dev
+	$(PIP) --editable '.[generator,dev,cuda]'
+	touch $@
+
 # make serve ARGS="HuggingFaceTB/SmolLM2-360M-Instruct --port 8080"
 serve: install
 	exec $(BIN)/lockstep serve $(ARGS)
 
 test: .venv/.installed-dev
 	$(BIN)/pytest $(ARGS)
+
+# On a GPU if there is one, else on Triton's interpreter.
+check-cuda: .venv/.installed-cuda
+	$(BIN)/pytest --device cuda tests/generator/kernels/test_invariance.py \
+	  tests/generator/kernels/test_reference.py tests/generator/test_self_test.py \
+	  tests/generator/cuda $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -8,8 +9,28 @@ from tests.support.engines import Workshop
 from tests.support.models import edit_weights, write_model
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The CUDA backend's own tests need Triton, so they run only under `--device cuda`."""
+    if collection_path.name == "cuda" and not config.getoption("--device").startswith("cuda"):
+        return True
+    return None
+
+
 @pytest.fixture(scope="session")
-def kernels_by_threads(device):
+def backend_ready(device):
+    """With no GPU, `--device cuda` means Triton's interpreter."""
+    with pytest.MonkeyPatch.context() as patch:
+        if device.startswith("cuda") and not torch.cuda.is_available():
+            patch.setenv("TRITON_INTERPRET", "1")  # Triton reads it on import.
+        if device.startswith("cuda") and os.getenv("TRITON_INTERPRET") == "1":
+            from tests.generator.cuda.interpreter import mend
+
+            mend(patch)
+        yield
+
+
+@pytest.fixture(scope="session")
+def kernels_by_threads(device, backend_ready):
     torch.set_num_threads(1)
     loaded = {threads: load_kernels(device, threads) for threads in (1, 2, 3)}
     yield loaded

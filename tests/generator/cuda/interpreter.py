@@ -1,0 +1,59 @@
+"""Brings Triton's interpreter closer to a GPU. The kernels themselves are run as they are.
+
+Its `tl.dot` is NumPy's matmul, whose order of summation follows the operands' shapes, and which
+takes bfloat16's bits for integers. Here it is one chain over the inner dimension, so a test on the
+interpreter shows that the kernels cut and order their sums alike, and says nothing of tensor cores.
+"""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, TensorHandle
+
+
+def mend(patch):
+    cast, launch = InterpreterBuilder.cast_impl, interpreter.GridExecutor.__call__
+
+    def cast_to_nearest(self, source, wanted):
+        """The interpreter's own cast to bfloat16 truncates."""
+        kinds = source.dtype.scalar, wanted.scalar
+        if kinds == (tl.bfloat16, tl.float32):
+            return TensorHandle(_widened(source), tl.float32)
+        if kinds == (tl.float32, tl.bfloat16):
+            rounded = torch.tensor(source.data).bfloat16().view(torch.uint16)
+            return TensorHandle(rounded.numpy(), tl.bfloat16)
+        return cast(self, source, wanted)
+
+    def launch_quietly(self, *arguments, **options):
+        """A GPU does not warn of NaN. Triton's own helpers are patched once, not every call."""
+        scope = interpreter._patch_lang(tl.sum.fn)
+        try:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                return launch(self, *arguments, **options)
+        finally:
+            scope.restore()
+
+    builder = interpreter.interpreter_builder
+    patch.setattr(InterpreterBuilder, "create_dot", _dot)
+    patch.setattr(InterpreterBuilder, "cast_impl", cast_to_nearest)
+    # These three save most of its time. It computes its overflow checks only to ignore them.
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    patch.setattr(interpreter.GridExecutor, "__call__", launch_quietly)
+    patch.setattr(InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k))
+
+
+def _widened(handle):
+    if handle.dtype.scalar == tl.bfloat16:
+        return (handle.data.astype(np.uint32) << 16).view(np.float32)
+    return handle.data.astype(np.float32)
+
+
+def _dot(_builder, a, b, sums, *_precision):
+    total = sums.data.copy()
+    for column, row in zip(_widened(a).T, _widened(b), strict=True):
+        total += column[:, None] * row
+    return TensorHandle(total, sums.dtype.scalar)
