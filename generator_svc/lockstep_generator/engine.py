@@ -2,12 +2,14 @@
 
 import time
 
+from lockstep.errors import LockstepError
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
+from lockstep_generator.failures import report
 from lockstep_generator.limits import Limits
 from lockstep_generator.request import Request
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.scheduling.sequence import Sequence, Update
+from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
 from lockstep_generator.speculation.speculator import Speculator
 
 
@@ -44,14 +46,19 @@ class Engine:
         chunks = self.scheduler.plan()
         if not chunks:
             return []
-        for chunk in chunks:
-            self._seating.stage_chunk(chunk)
-        if self._speculator:
-            self._speculator.propose(chunks)
-
-        started = time.perf_counter()
-        results = self._executor.run(chunks)
-        seconds = time.perf_counter() - started
+        try:
+            for chunk in chunks:
+                self._seating.stage_chunk(chunk)
+            if self._speculator:
+                self._speculator.propose(chunks)
+            started = time.perf_counter()
+            results = self._executor.run(chunks)
+            seconds = time.perf_counter() - started
+        except Exception as cause:
+            error = report(cause)
+            if len(chunks) == 1:
+                return [self._fail(chunks[0], error)]
+            return [self._retry_alone(chunk) for chunk in chunks]
 
         updates = [
             self.scheduler.commit(chunk, scores, samples)
@@ -60,3 +67,17 @@ class Engine:
         if self._speculator:
             self._speculator.learn(updates, self.scheduler.planned_rows, seconds)
         return updates
+
+    def _retry_alone(self, chunk: Chunk) -> Update:
+        """Finds out whose fault a failed step was. Computing a row again gives the same bits."""
+        chunk.guesses = 0
+        try:
+            self._seating.stage_chunk(chunk)
+            ((scores, samples),) = self._executor.run([chunk])
+        except Exception as cause:
+            return self._fail(chunk, report(cause))
+        return self.scheduler.commit(chunk, scores, samples)
+
+    def _fail(self, chunk: Chunk, error: LockstepError) -> Update:
+        self.scheduler.remove(chunk.sequence)
+        return Update(chunk.sequence, error=error)

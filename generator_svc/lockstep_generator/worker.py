@@ -8,10 +8,9 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
-import torch
-
 from lockstep.errors import LockstepError, OverloadedError
 from lockstep_generator.engine import Engine
+from lockstep_generator.failures import report
 from lockstep_generator.scheduling.sequence import Sequence, Update
 from lockstep_generator.tally import Tally
 
@@ -81,12 +80,8 @@ class Worker:
     def _step(self) -> list[Update]:
         try:
             return self.engine.step()
-        except torch.OutOfMemoryError:
-            logger.error("a step ran out of device memory")
-            error: LockstepError = OverloadedError("The generator ran out of device memory.")
-        except Exception:
-            logger.exception("a step failed")
-            error = LockstepError("The generator failed.")
+        except Exception as cause:
+            error = report(cause)
         # Any sequence of the step may be half committed, or gone without its last update.
         waiting = self.engine.scheduler.waiting
         failed = [sequence for sequence in self._inboxes.copy() if sequence.seat >= 0]

@@ -1,5 +1,6 @@
 """Lengthens a step's chunks with guesses, from lookup and from the draft, as the policy says."""
 
+import logging
 import time
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,8 @@ from lockstep_generator.speculation.drafter import Drafter
 from lockstep_generator.speculation.lookup import Lookup
 from lockstep_generator.speculation.policy import Policy
 from lockstep_generator.speculation.run import Guess, Run
+
+logger = logging.getLogger(__name__)
 
 
 class Speculator:
@@ -65,7 +68,12 @@ class Speculator:
         if self._drafter is None or not chosen:
             return []
         started = time.perf_counter()
-        guesses, rows = self._drafter.guess(chosen)
+        try:
+            guesses, rows = self._drafter.guess(chosen)
+        except Exception:
+            logger.exception("the draft failed; the target carries on without it")
+            self._drafter = None
+            return []
         self._policy.timed_draft(rows, time.perf_counter() - started)
         for run, guess in guesses.items():
             wanted = self._policy.wants_checked(run, guess, self._scheduler.planned_rows)
