@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -67,6 +68,12 @@ def test_every_tile_multiplies_with_the_same_instruction(reports, build):
         assert all(kernel["products"] == wanted and kernel["prefetches"] for kernel in variants)
         # It decides which inputs share an instruction.
         assert len({tuple(kernel["k_widths"]) for kernel in variants}) == 1
+
+
+def test_only_matmul_has_more_than_one_variant_for_a_model(reports, build):
+    variants = Counter(kernel["name"] for kernel in reports[build]["kernels"])
+    del variants["linear"]
+    assert max(variants.values()) <= len(BUILDS[build]), variants
 
 
 def test_nothing_is_compiled_or_captured_after_warming_up(reports, build):
