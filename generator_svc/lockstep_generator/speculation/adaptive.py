@@ -65,8 +65,12 @@ class AdaptiveDepth(Policy):
         overall = self._overall.by_match[kind].chance(match_length / (match_length + 4), 4)
         chance = self._records[run.chunk.sequence].by_match[kind].chance(overall, 4)
         gain = self._gain(run, chance, rows)
-        rival = 0.0 if behind is None else self._draft_gain(run, behind, rows) - self._draft_share
-        if gain <= max(0.0, rival):
+        rival = 0.0
+        if behind is not None and self._worth_catching_up(run, behind):
+            # The draft reads the same earlier text, so it tends to be right where either would be.
+            either = 1 - (1 - chance) * (1 - self._draft_chance(run))
+            rival = max(0.0, self._gain(run, either, rows) - self._draft_share)
+        if gain <= rival:
             return False
         run.chance *= chance
         return True
@@ -74,8 +78,9 @@ class AdaptiveDepth(Policy):
     def wants_draft(self, behind: dict[Run, int], rows: int) -> list[Run]:
         gains: dict[Run, float] = {}
         for run in sorted(behind, key=lambda run: -run.chance * self._draft_chance(run)):
-            gain = self._draft_gain(run, behind[run], rows + len(gains))
-            if gain > self._draft.of_next_row(len(gains) + 1):
+            gain = self._gain(run, self._draft_chance(run), rows + len(gains))
+            pays = gain > self._draft.of_next_row(len(gains) + 1)
+            if pays and self._worth_catching_up(run, behind[run]):
                 gains[run] = gain
         return list(gains) if gains and sum(gains.values()) > self._draft(len(gains)) else []
 
@@ -123,15 +128,14 @@ class AdaptiveDepth(Policy):
             return -math.inf
         return run.chance * chance * self._token_seconds - self._target.of_next_row(rows)
 
-    def _draft_gain(self, run: Run, behind: int, rows: int) -> float:
-        """The same for a guess from the draft, unless catching up would never pay for itself."""
-        sequence, chance = run.chunk.sequence, self._draft_chance(run)
+    def _worth_catching_up(self, run: Run, behind: int) -> bool:
+        """Whether the draft will earn back the time to read the tokens that it has not seen."""
+        sequence = run.chunk.sequence
         generated = len(sequence.ids) - sequence.prompt_length
         horizon = min(sequence.max_length - len(sequence.ids), max(_SHORTEST_HORIZON, generated))
         # A draft saves about chance² of the time of plain decoding.
-        if (behind - 1) * self._draft.per_row > horizon * self._plain_token_seconds * chance**2:
-            return -math.inf
-        return self._gain(run, chance, rows)
+        saved = horizon * self._plain_token_seconds * self._draft_chance(run) ** 2
+        return (behind - 1) * self._draft.per_row <= saved
 
 
 def _note(record: _Record, run: Run, update: Update) -> None:

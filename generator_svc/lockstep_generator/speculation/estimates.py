@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_KNEE = 3.0  # How sharply a pass goes from being bound by memory to being bound by arithmetic.
+_KNEE = 6.0  # How sharply a pass goes from being bound by memory to being bound by arithmetic.
 _LEARNING_RATE = 0.15
 
 
