@@ -1,6 +1,6 @@
 """Keeps the device's picture of the running sequences up to date."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
@@ -34,7 +34,9 @@ class _Edits:
 
 
 class Seating:
-    def __init__(self, device: torch.device, count: int, limits: Limits) -> None:
+    def __init__(self, device: torch.device, count: int, limits: Limits, rows: int = 0) -> None:
+        """`rows` is the most that a pass samples, if that is more than one a seat."""
+
         def table(dtype: torch.dtype, *width: int) -> Tensor:
             return torch.zeros(count, *width, dtype=dtype, device=device)
 
@@ -58,9 +60,15 @@ class Seating:
             stop_count=table(whole),
             stop_ids=table(whole, limits.max_logit_bias + len(limits.end_token_ids)),
             keep_processed=table(whole),
+            bound=table(whole),
+            mask_origin=table(whole),
+            masks=torch.zeros(
+                max(count, rows), -(-limits.vocab_size // 32), dtype=whole, device=device
+            ),
         )
         self._vocab_size = limits.vocab_size
         self._tokens, self._pages = _Edits(self.seats.tokens), _Edits(self.seats.pages)
+        self._origins = _Edits(self.seats.mask_origin[:, None])
 
     def stage_chunk(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
@@ -74,6 +82,18 @@ class Seating:
         self._tokens.stage(sequence.seat, start, ids)
         first = start // PAGE_SIZE
         self._pages.stage(sequence.seat, first, [page.index for page in sequence.pages[first:]])
+
+    def bind(self, rows: Iterable[tuple[int, int, list[bytes]]]) -> None:
+        """Send the next pass's masks: for each bound seat, a position and the masks from it on."""
+        masks: list[bytes] = []
+        for seat, position, own in rows:
+            self._origins.stage(seat, 0, [len(masks) - position])
+            masks += own
+        if masks:
+            words = torch.frombuffer(bytearray().join(masks), dtype=torch.int32)
+            words = pinned(words.view(len(masks), -1), self.seats.masks.device)
+            self.seats.masks[: len(masks)].copy_(words, non_blocking=True)
+            self._origins.flush()
 
     def flush(self) -> None:
         """Send what was staged."""

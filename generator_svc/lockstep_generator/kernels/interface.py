@@ -38,6 +38,11 @@ class Seats(NamedTuple):
     stop_count: Tensor  # int32
     stop_ids: Tensor  # int32 [seats, most]
     keep_processed: Tensor  # int32: whether `sample` leaves the processed logits behind
+    # A bound seat's row at position p may choose only the ids whose bits are set in
+    # masks[mask_origin + p], lowest bit first.
+    bound: Tensor  # int32
+    mask_origin: Tensor  # int32
+    masks: Tensor  # int32 [rows, vocabulary / 32]
 
 
 @dataclass(frozen=True)

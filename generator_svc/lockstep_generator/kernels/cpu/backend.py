@@ -116,6 +116,7 @@ class CpuKernels(Kernels):
             *(seats.repetition_penalty, seats.frequency_penalty, seats.presence_penalty),
             *(seats.bias_count, seats.bias_ids, *_strided(seats.bias_values)),
             *(seats.min_length, seats.stop_count, *_strided(seats.stop_ids)),
+            *(seats.bound, seats.mask_origin, *_strided(seats.masks)),
             *(seats.keep_processed, ids, lead),
         )
         self._launch(Launch(sampling.sample, len(rows), arguments, 1, 2 * (size + 2 * LANES)))

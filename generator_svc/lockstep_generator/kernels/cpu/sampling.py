@@ -55,6 +55,13 @@ def _gumbel(key: np.uint64, ids: Vector) -> Vector:
 
 
 @inline
+def _restrict(z: Pointer, size: int, mask: Pointer) -> None:
+    for start in range(0, size, LANES):
+        bits = full(mask[start // 32]) >> count_from(start % 32)
+        store(z + start, where((bits & 1) == 1, load(z + start, LANES), -inf))
+
+
+@inline
 def _penalise(
     z: Pointer,
     vocab_size: int,
@@ -173,6 +180,10 @@ def sample(
     stop_count: Pointer,
     stop_ids: Pointer,
     stop_stride: int,
+    bound: Pointer,
+    mask_origin: Pointer,
+    masks: Pointer,
+    masks_stride: int,
     keep_processed: Pointer,
     ids: Pointer,
     lead: Pointer,
@@ -183,6 +194,8 @@ def sample(
     for start in range(0, size, LANES):
         store(z + start, load_within(logits, start, size, -inf))
 
+    if bound[seat]:
+        _restrict(z, size, masks + (mask_origin[seat] + positions[row]) * masks_stride)
     for entry in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
         if bias_ids[entry] < size:
             z[bias_ids[entry]] += bias_values[entry]

@@ -147,7 +147,9 @@ class CudaKernels(Kernels):
             )
 
     def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
-        strides = seats.tokens.stride(0), seats.bias_ids.stride(0), seats.stop_ids.stride(0)
+        strides = [
+            it.stride(0) for it in (seats.tokens, seats.bias_ids, seats.stop_ids, seats.masks)
+        ]
         most = _SCRATCH_FLOATS // (2 * logits.stride(0))
         for first in range(0, len(rows), most):
             here = slice(first, first + most)

@@ -208,7 +208,7 @@ def _choose(
 @triton.jit(
     do_not_specialize=[
         *("row_seats", "positions", "ids", "lead"),
-        *("tokens_stride", "bias_stride", "stop_stride"),
+        *("tokens_stride", "bias_stride", "stop_stride", "masks_stride"),
     ]
 )
 def sample(
@@ -221,6 +221,7 @@ def sample(
     tokens_stride: Scalar,
     bias_stride: Scalar,
     stop_stride: Scalar,
+    masks_stride: Scalar,
     scratch: Pointer,  # [rows, 2, logits_stride]
     ids: Pointer,
     lead: Pointer,
@@ -232,9 +233,17 @@ def sample(
         return
     logits += row * logits_stride
     z, history = scratch + 2 * row * logits_stride, seats.tokens + seat * tokens_stride
+    bound = tl.load(seats.bound + seat) != 0
+    allowed = (
+        seats.masks + (tl.load(seats.mask_origin + seat) + length - 1).to(tl.int64) * masks_stride
+    )
     for start in range(0, size, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        tl.store(z + tokens, load_logits(logits, tokens, size), mask=tokens < size)
+        words = tl.load(allowed + (tokens >> 5), mask=(tokens < size) & bound, other=-1)
+        x = tl.where(
+            ((words >> (tokens & 31)) & 1) != 0, load_logits(logits, tokens, size), -INFINITY
+        )
+        tl.store(z + tokens, x, mask=tokens < size)
     tl.debug_barrier()
 
     biases = seat * bias_stride
