@@ -1,14 +1,17 @@
 """Joins the tokenizer and the generator: encode, generate, detokenize."""
 
 from lockstep.client.async_client import AsyncClient
-from lockstep.client.inputs import Chat, Message, Options, Prompt
+from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
 from lockstep.client.results import (
     Alternative,
     Choice,
     Completion,
     Encoding,
     Info,
+    ReplicaStatus,
     Score,
+    Status,
+    Timing,
     Token,
     Usage,
 )
@@ -23,13 +26,17 @@ __all__ = [
     "Choice",
     "Client",
     "Completion",
+    "Connection",
     "Encoding",
     "Info",
     "Message",
     "Options",
     "Prompt",
+    "ReplicaStatus",
     "Score",
+    "Status",
     "Stream",
+    "Timing",
     "Token",
     "Usage",
 ]

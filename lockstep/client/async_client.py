@@ -5,26 +5,31 @@ from typing import Self, Unpack
 from weakref import WeakSet
 
 from lockstep.client import checks
-from lockstep.client.inputs import Chat, Message, Options, Prompt
-from lockstep.client.results import Completion, Encoding, Info, Score
+from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
+from lockstep.client.results import Completion, Encoding, Info, Score, Status
 from lockstep.client.scoring import continuation_score
 from lockstep.client.services import Services
 from lockstep.client.stream import AsyncStream
-from lockstep.client.tasks import together
 from lockstep.settings import Settings
 
 
 class AsyncClient:
-    """Talks to a tokenizer and a generator, each given as HOST:PORT, with no gateway between.
+    """Talks to tokenizers and generators, with no gateway between.
+
+    Each is given as HOST:PORT, or as several. A name stands for all of its addresses. A sequence
+    that loses its replica carries on at another, or at the same one when it is back.
 
     One client serves any number of tasks on one event loop. A request that fails raises a
     `lockstep.errors.LockstepError`; cancelling a task frees its sequences.
     """
 
     def __init__(
-        self, tokenizer: str = Settings.tokenizer, generator: str = Settings.generator
+        self,
+        tokenizer: str | Sequence[str] = Settings.tokenizer,
+        generator: str | Sequence[str] = Settings.generator,
+        **connection: Unpack[Connection],
     ) -> None:
-        self._services = Services(tokenizer, generator)
+        self._services = Services(tokenizer, generator, Settings(**connection))
         self._streams = WeakSet[AsyncStream]()
 
     async def generate(
@@ -82,10 +87,12 @@ class AsyncClient:
         return await self._services.info()
 
     async def check_health(self) -> None:
-        """Raise unless both services say that they are serving, and they match."""
-        services = self._services
-        await together([services.tokenizer.check_health(), services.generator.check_health()])
-        await services.info()
+        """Raise unless a replica of each service is serving, and they match."""
+        await self._services.info()  # A service answers this only while it is serving.
+
+    async def status(self) -> Status:
+        """Each replica's state and counts. It does not wait for one that is slow or down."""
+        return await self._services.status()
 
     async def close(self) -> None:
         """Disconnect. Requests still running raise `UnavailableError`."""

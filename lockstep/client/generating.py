@@ -1,10 +1,17 @@
-"""One Generate call, read ahead so that all that has arrived can be taken at once."""
+"""One sequence's ids, from as many Generate calls as it takes.
+
+It reads ahead, so that all that has arrived can be taken at once.
+"""
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
-from lockstep.client.services import Generator, changed
-from lockstep.errors import LockstepError
+from lockstep.client.failover import Failover
+from lockstep.client.pool import Pool
+from lockstep.client.replica import CLOSED, Generator
+from lockstep.client.routing import Prefix
+from lockstep.errors import ACCEPTED_HEADER, LockstepError, UnavailableError
 from lockstep.v1 import generator_pb2
 
 # Tokens held for a caller who is not taking them. Beyond these, gRPC's flow control takes over.
@@ -25,24 +32,37 @@ class Arrivals:
 
 class Generating:
     def __init__(
-        self, generator: Generator, request: generator_pb2.GenerateRequest, fingerprint: str
+        self,
+        generators: Pool[Generator],
+        request: generator_pb2.GenerateRequest,
+        deadline: float | None,
     ) -> None:
+        """`request.resume` has the fingerprint. Times are `time.monotonic`'s."""
         self.cached_tokens: int | None = None
-        self._generator = generator
-        self._fingerprint = fingerprint
+        self.first_token_at = self.last_token_at = 0.0
+        # All that has arrived, which is what a resumed call must be told.
+        self.output_ids: list[int] = []
+        self._prompt_rows = 0
+        self._finished = False
+        self._request = request
+        self._deadline = deadline
+        prefix = Prefix(request.cache_salt, request.prompt_ids)
+        self._failover = Failover(
+            generators, request.resume.fingerprint, request.request_id, prefix
+        )
         self._arrivals = Arrivals()
         self._wanted = 1
-        self._failure: LockstepError | None = None
+        self._failure: Exception | None = None
+        self._answered = asyncio.Event()
         self._enough = asyncio.Event()
         self._taken = asyncio.Event()
-        with generator.calling():
-            self._call = generator.stub.Generate(request)
         self._reader = asyncio.create_task(self._read())
 
-    async def wait_until_answered(self) -> None:
-        """Waits for the headers, and raises a refusal that is known by then."""
-        with self._generator.calling():
-            await self._call.wait_for_connection()
+    async def wait_until_accepted(self) -> None:
+        """Raises a refusal."""
+        await self._answered.wait()
+        if self._failure and not self._failover.was_accepted:
+            raise self._failure
 
     async def wait_for(self, count: int) -> None:
         """Waits for `count` tokens, at most `READ_AHEAD`, or for the end."""
@@ -61,34 +81,57 @@ class Generating:
 
     def cancel(self) -> None:
         self._reader.cancel()
-        self._call.cancel()
+        if not self._answered.is_set():
+            self._fail(UnavailableError(CLOSED))
 
     async def _read(self) -> None:
         try:
-            with self._generator.calling():
-                async for message in self._call:
+            await self._failover.run(self._read_from)
+        except Exception as error:  # Whatever it is, the caller must not wait forever.
+            self._fail(error)
+
+    async def _read_from(self, generator: Generator) -> None:
+        if self._finished:  # Only the status was lost.
+            return
+        resume = self._request.resume
+        resume.output_ids[:], resume.prompt_rows = self.output_ids, self._prompt_rows
+        timeout = None if self._deadline is None else self._deadline - time.monotonic()
+        call = generator.start(generator.stub.Generate, self._request, timeout=timeout)
+        try:
+            with generator.calling():
+                if (await call.initial_metadata()).get(ACCEPTED_HEADER):
+                    self._failover.accepted(generator)
+                    self._answered.set()
+                async for message in call:
                     count = self._add(message)
-                    finished = bool(self._arrivals.finish)
-                    if finished or count >= self._wanted:
+                    if self._finished or count >= self._wanted:
                         self._enough.set()
-                    if count >= READ_AHEAD and not finished:
+                    if count >= READ_AHEAD and not self._finished:
                         self._taken.clear()
                         await self._taken.wait()
-            # A caller stops at the finish, so it meets this only where there was none.
+        finally:
+            call.cancel()
+        if not self._finished:
             raise LockstepError("The generator ended a sequence without finishing it.")
-        except LockstepError as error:
-            self._failure = error
-            self._enough.set()
 
     def _add(self, message: generator_pb2.GenerateResponse) -> int:
         if self.cached_tokens is None:
-            if message.start.fingerprint != self._fingerprint:
-                raise changed("generator")
             self.cached_tokens = message.start.cached_tokens
-        arrivals = self._arrivals
-        if not arrivals.tokens:  # No prompt token follows a generated one.
+            self._answered.set()  # Also where a proxy has dropped the header.
+        arrivals, tokens = self._arrivals, message.tokens[:]
+        self.last_token_at = time.monotonic()
+        if not self.output_ids:  # No prompt token follows a generated one.
+            self.first_token_at = self.last_token_at
+            self._prompt_rows += len(message.prompt_tokens)
             arrivals.prompt_tokens += message.prompt_tokens[:]
-        arrivals.tokens += message.tokens[:]
+        arrivals.tokens += tokens
+        for token in tokens:
+            self.output_ids.append(token.id)
         if message.HasField("finish"):
-            arrivals.finish = message.finish.reason
+            arrivals.finish, self._finished = message.finish.reason, True
         return arrivals.count()
+
+    def _fail(self, error: Exception) -> None:
+        self._failure = error
+        self._answered.set()
+        self._enough.set()

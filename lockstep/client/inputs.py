@@ -71,4 +71,16 @@ class Options(TypedDict, total=False):
     cache_salt: str
     """Requests share cached prefixes only when their salts are equal."""
     request_id: str
-    """Appears in the generator's log."""
+    """Appears in the client's and the generator's logs."""
+    timeout: float | None
+    """Seconds for the whole request. The generator is told, and frees the sequences by itself."""
+
+
+class Connection(TypedDict, total=False):
+    """How to reach the services. Each has the meaning and the default of the gateway's flag."""
+
+    api_key: str | None
+    tls_ca: str | None
+    hang_seconds: int
+    resume_seconds: int
+    max_resumes: int

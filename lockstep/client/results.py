@@ -69,6 +69,16 @@ class Usage:
     """Prompt tokens that were not computed again."""
 
 
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """Of one choice, as its tokens reached the client."""
+
+    first_token_seconds: float
+    """From when the stream was entered."""
+    seconds_a_token: float | None
+    """The mean over the tokens after the first, if there are any."""
+
+
 @dataclass(frozen=True)
 class Completion:
     choices: list[Choice]
@@ -124,3 +134,21 @@ class Info:
     generator_fingerprint: str
     system_fingerprint: str
     """Changes when anything that decides ids, logprobs or text does."""
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    service: str
+    """Either tokenizer or generator."""
+    address: str
+    serving: bool
+    model: str = ""
+    counts: dict[str, int] = field(default_factory=dict)
+    """A serving generator's `Load` and `Totals`, by their names in generator.proto."""
+
+
+@dataclass(frozen=True)
+class Status:
+    replicas: list[ReplicaStatus]
+    resumes: dict[str, int]
+    """How often this client has resumed a sequence, by the service that it had lost."""

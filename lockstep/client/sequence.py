@@ -1,11 +1,10 @@
 """One sample of one prompt: the generator's ids go through the tokenizer and come out as parts."""
 
-from collections import deque
 from collections.abc import Iterable
 
 from lockstep.client.detokenizing import Detokenizing
-from lockstep.client.generating import Arrivals, Generating
-from lockstep.client.results import Alternative, Choice, Encoding, Token
+from lockstep.client.generating import Generating
+from lockstep.client.results import Alternative, Choice, Encoding, Info, Timing, Token
 from lockstep.client.services import Services
 from lockstep.client.wire import Template
 from lockstep.v1 import generator_pb2, tokenizer_pb2
@@ -22,8 +21,6 @@ class Sequence:
         self._index = index
         self._generating: Generating | None = None
         self._detokenizing: Detokenizing | None = None
-        # Tokens that the tokenizer has been sent, and whose pieces it still holds back.
-        self._held = deque[generator_pb2.Token]()
         self._first_part: Choice | None = None
 
     @property
@@ -31,42 +28,46 @@ class Sequence:
         """None until the generator has begun."""
         return None if self._generating is None else self._generating.cached_tokens
 
-    async def open(self, generator_fingerprint: str) -> None:
+    def timing(self, began: float) -> Timing | None:
+        """None until a token has come."""
+        source = self._generating
+        if source is None or not source.output_ids:
+            return None
+        later, seconds = len(source.output_ids) - 1, source.last_token_at - source.first_token_at
+        return Timing(source.first_token_at - began, seconds / later if later else None)
+
+    async def open(self, info: Info, deadline: float | None) -> None:
         """Start both calls. Returns once both services have accepted, and raises a refusal."""
         request = generator_pb2.GenerateRequest(
             prompt_ids=self.prompt_ids, sample_index=self._index % self._template.n
         )
         request.MergeFrom(self._template.generate)
-        self._generating = Generating(self._services.generator, request, generator_fingerprint)
-        await self._generating.wait_until_answered()
+        request.resume.fingerprint = info.generator_fingerprint
+        self._generating = Generating(self._services.generators, request, deadline)
+        await self._generating.wait_until_accepted()
 
-        self._detokenizing = Detokenizing(self._services.tokenizer)
-        response = await self._detokenizing.exchange(self._opening())
+        self._detokenizing = Detokenizing(
+            self._services.tokenizers, self._opening(info), self._generating, request.request_id
+        )
+        response = await self._detokenizing.open()
         self._first_part = Choice(self._index, "", [], prompt_ids=self.prompt_ids)
         self._first_part.prompt_text = response.prompt_text
         self._first_part.prompt_tokens = _tokens(response.prompt_pieces, [generator_pb2.Token()])
-        # gRPC shows a refusal as empty headers and, a moment later, a status: it is here by now.
-        await self._generating.wait_until_answered()
 
     async def next_part(self, at_least: int) -> Choice:
         """Waits for `at_least` more tokens, or the end, and returns those that are now final."""
         assert self._generating is not None
         assert self._detokenizing is not None
+        part, self._first_part = self._first_part or Choice(self._index, "", []), None
         while True:
             await self._generating.wait_for(at_least)
-            async with self._services.turns:
-                arrivals = self._generating.take()
-                response = await self._detokenizing.exchange(_rows(arrivals))
-            part = self._first_part or Choice(self._index, "", [])
+            arrivals, response, scores = await self._detokenizing.advance()
             if arrivals.prompt_tokens:
                 part.prompt_tokens += _tokens(response.prompt_pieces, arrivals.prompt_tokens)
-            self._held += arrivals.tokens
-            pieces = response.pieces[:]
-            if pieces or arrivals.finish:
+            part.text = response.text
+            if scores or arrivals.finish:
                 break
-        self._first_part = None
-        part.text = response.text
-        part.tokens = _tokens(pieces, [self._held.popleft() for _ in pieces])
+        part.tokens = _tokens(response.pieces[:], scores)
         # The generator overruns a stop string by as much as timing allows, so the tokenizer's
         # cut comes before whatever the generator says.
         if response.HasField("stop"):
@@ -85,8 +86,9 @@ class Sequence:
         if self._detokenizing is not None:
             self._detokenizing.cancel()
 
-    def _opening(self) -> tokenizer_pb2.DetokenizeRequest:
+    def _opening(self, info: Info) -> tokenizer_pb2.DetokenizeRequest:
         request = tokenizer_pb2.DetokenizeRequest(open=self._template.open)
+        request.open.fingerprint = info.tokenizer_fingerprint
         request.open.prompt_ids.extend(self.prompt_ids)
         if isinstance(self._prompt, Encoding):
             request.open.prompt_text = self._prompt.text
@@ -95,20 +97,6 @@ class Sequence:
             # The generator has no row for the first token, which nothing predicts.
             request.prompt_rows.add(id=self.prompt_ids[0])
         return request
-
-
-def _rows(arrivals: Arrivals) -> tokenizer_pb2.DetokenizeRequest:
-    request = tokenizer_pb2.DetokenizeRequest()
-    for token in arrivals.prompt_tokens:
-        request.prompt_rows.add(id=token.id, top_ids=token.top_ids[:])
-    add_row = request.rows.add
-    for token in arrivals.tokens:
-        add_row(id=token.id, top_ids=token.top_ids[:])
-    if arrivals.finish == generator_pb2.FINISH_REASON_LENGTH:
-        request.ending = tokenizer_pb2.ENDING_LENGTH
-    elif arrivals.finish:
-        request.ending = tokenizer_pb2.ENDING_STOP_TOKEN
-    return request
 
 
 def _tokens(

@@ -1,17 +1,19 @@
 """One request: its sequences start together, share one stream of parts, and fail together."""
 
 import asyncio
+import time
 from collections import abc
 from typing import Self
 
 from lockstep.client import checks, wire
 from lockstep.client.generating import READ_AHEAD
 from lockstep.client.inputs import Chat, Options, Prompt
-from lockstep.client.results import Choice, Completion, Encoding, Info, Usage
+from lockstep.client.replica import CLOSED
+from lockstep.client.results import Choice, Completion, Encoding, Info, Timing, Usage
 from lockstep.client.sequence import Sequence
-from lockstep.client.services import CLOSED, Services, changed
+from lockstep.client.services import Services
 from lockstep.client.tasks import together
-from lockstep.errors import InvalidRequestError, UnavailableError
+from lockstep.errors import DeadlineError, InvalidRequestError, UnavailableError
 
 
 class AsyncStream:
@@ -44,6 +46,8 @@ class AsyncStream:
         # None only wakes the reader. Each pump waits for room, so an idle reader costs no memory.
         self._parts = asyncio.Queue[Choice | None](self._unfinished)
         self._failure: Exception | None = None
+        self._began = 0.0
+        self._alarm: asyncio.TimerHandle | None = None
 
     @property
     def seed(self) -> int:
@@ -65,6 +69,10 @@ class AsyncStream:
             sum(min(each.cached_tokens or 0 for each in samples) for samples in prompts),
         )
 
+    def timings(self) -> list[Timing]:
+        """One for each choice that has had a token."""
+        return [timing for each in self._sequences if (timing := each.timing(self._began))]
+
     async def collect(self) -> Completion:
         """Read the whole stream and join each choice's parts."""
         # With no stop string to watch for, nobody needs a token's text early.
@@ -81,12 +89,21 @@ class AsyncStream:
         self._fail(UnavailableError(CLOSED))
 
     async def __aenter__(self) -> Self:
+        self._began, seconds = time.monotonic(), self._template.timeout
+        deadline = None if seconds is None else self._began + seconds
         try:
             with checks.renaming(self._sent_as):
-                await self._open()
-        except BaseException:
+                async with asyncio.timeout(seconds):
+                    await self._open(deadline)
+        except BaseException as error:
             self.close()
+            if isinstance(error, TimeoutError):
+                raise self._too_late() from None
             raise
+        if deadline is not None:
+            self._alarm = asyncio.get_running_loop().call_later(
+                deadline - time.monotonic(), self._fail, self._too_late()
+            )
         return self
 
     async def __aexit__(self, *exception: object) -> None:
@@ -107,7 +124,7 @@ class AsyncStream:
         self._unfinished -= part.finish_reason is not None
         return part
 
-    async def _open(self) -> None:
+    async def _open(self, deadline: float | None) -> None:
         self.info = self._given_info or await self._services.info()
         prompts = await together([self._encoded(prompt) for prompt in self._prompts])
         samples = [prompt for prompt in prompts for _ in range(self._template.n)]
@@ -119,19 +136,20 @@ class AsyncStream:
         # The longest goes alone, so that an oversized request is refused once and not sent in
         # a thousand copies.
         scout = max(self._sequences, key=lambda each: len(each.prompt_ids))
-        fingerprint = self.info.generator_fingerprint
-        await scout.open(fingerprint)
-        await together([each.open(fingerprint) for each in self._sequences if each is not scout])
-        # The same answer before and after means that this tokenizer has all the request's calls.
-        if (await self._services.tokenizer_info()).fingerprint != self.info.tokenizer_fingerprint:
-            raise changed("tokenizer")
+        await scout.open(self.info, deadline)
+        others = [each for each in self._sequences if each is not scout]
+        await together([each.open(self.info, deadline) for each in others])
 
     async def _encoded(self, prompt: str | Chat | list[int]) -> Encoding | list[int]:
         encoded: Encoding | list[int]
         if isinstance(prompt, list):
             encoded = ids = prompt
         else:
-            encoded = await self._services.encode(prompt, self._template.add_special_tokens)
+            encoded = await self._services.encode(
+                prompt,
+                self._template.add_special_tokens,
+                fingerprint=self.info.tokenizer_fingerprint,
+            )
             ids = encoded.ids
         if not ids:
             raise InvalidRequestError("prompt_ids must come to at least one token.", "prompt_ids")
@@ -154,8 +172,13 @@ class AsyncStream:
         except Exception as error:  # Whatever it is, the reader must raise it and not wait forever.
             self._fail(error)
 
+    def _too_late(self) -> DeadlineError:
+        return DeadlineError(f"The request did not finish in {self._template.timeout:g} seconds.")
+
     def _fail(self, error: Exception) -> None:
         self._failure = self._failure or error
+        if self._alarm is not None:
+            self._alarm.cancel()
         for pump in self._pumps:
             pump.cancel()
         for sequence in self._sequences:

@@ -6,9 +6,9 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from lockstep.client.async_client import AsyncClient
-from lockstep.client.inputs import Chat, Message, Options, Prompt
-from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Usage
-from lockstep.client.services import CLOSED
+from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
+from lockstep.client.replica import CLOSED
+from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Usage
 from lockstep.client.stream import AsyncStream
 from lockstep.errors import UnavailableError
 from lockstep.settings import Settings
@@ -95,16 +95,19 @@ class Stream:
 
 
 class Client:
-    """Talks to a tokenizer and a generator, each given as HOST:PORT, with no gateway between.
+    """Talks to tokenizers and generators, given as for `AsyncClient`, with no gateway between.
 
     Threads may share one client, and it works where an event loop is running, as in a notebook.
     A request that fails raises a `lockstep.errors.LockstepError`.
     """
 
     def __init__(
-        self, tokenizer: str = Settings.tokenizer, generator: str = Settings.generator
+        self,
+        tokenizer: str | Sequence[str] = Settings.tokenizer,
+        generator: str | Sequence[str] = Settings.generator,
+        **connection: Unpack[Connection],
     ) -> None:
-        self._client = AsyncClient(tokenizer, generator)
+        self._client = AsyncClient(tokenizer, generator, **connection)
         self._loop = _LoopThread()
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion:
@@ -162,8 +165,12 @@ class Client:
         return self._loop.run(self._client.info())
 
     def check_health(self) -> None:
-        """Raise unless both services say that they are serving, and they match."""
+        """Raise unless a replica of each service is serving, and they match."""
         self._loop.run(self._client.check_health())
+
+    def status(self) -> Status:
+        """Each replica's state and counts. It does not wait for one that is slow or down."""
+        return self._loop.run(self._client.status())
 
     def close(self) -> None:
         """Disconnect. Requests still running raise `UnavailableError`."""

@@ -17,6 +17,7 @@ from lockstep.v1 import generator_pb2, tokenizer_pb2
 
 # JavaScript reads JSON numbers as doubles, and could not replay a wider seed.
 _SEED_BITS = 53
+_LONGEST_TIMEOUT = 10**6
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Template:
     open: tokenizer_pb2.Open
     n: int
     add_special_tokens: bool | None
+    timeout: float | None
 
 
 def template(options: Options) -> Template:
@@ -47,6 +49,7 @@ def template(options: Options) -> Template:
         tokenizer_pb2.Open(**fields_of(tokenizer_pb2.Open)),
         given.get("n", 1),
         given.get("add_special_tokens"),
+        given.get("timeout"),
     )
 
 
@@ -107,6 +110,12 @@ def _top_k(param: str, value: object) -> int:
     return max(checks.integer(param, value, low=-1), 0)
 
 
+def _timeout(param: str, value: object) -> float:
+    if not 0 < (seconds := checks.number(param, value)) <= _LONGEST_TIMEOUT:
+        raise checks.refusal(param, f"above 0 and at most {_LONGEST_TIMEOUT}", value)
+    return seconds
+
+
 def _logit_bias(param: str, value: object) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.refusal(param, "a mapping from token ids to numbers", value)
@@ -153,5 +162,6 @@ _CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
         "speculate": checks.switch,
         "cache_salt": checks.text,
         "request_id": checks.text,
+        "timeout": _timeout,
     }
 )

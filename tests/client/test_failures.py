@@ -7,7 +7,7 @@ import time
 import pytest
 
 from lockstep import AsyncClient, Chat, Client
-from lockstep.client import services
+from lockstep.client import replica
 from lockstep.errors import (
     InvalidRequestError,
     LockstepError,
@@ -136,7 +136,7 @@ def test_a_failure_follows_the_tokens_before_it(client, generator):
 def test_a_service_that_stops_mid_stream_is_unavailable(own_stack, service):
     generator = own_stack.generator
     generator.says, generator.pause_after = byte_ids("a"), 1
-    with Client(**own_stack.addresses) as client, client.stream("Hi") as stream:
+    with Client(**own_stack.addresses, resume_seconds=0) as client, client.stream("Hi") as stream:
         next(stream)
         own_stack.stop(service)
         generator.resume()
@@ -147,8 +147,8 @@ def test_a_service_that_stops_mid_stream_is_unavailable(own_stack, service):
 
 def test_a_call_outlasts_many_silent_keepalive_intervals(stack, generator, monkeypatch):
     """vLLM #55102: the server took the client's pings for abuse, and hung up."""
-    options = dict(services.CHANNEL_OPTIONS) | {"grpc.keepalive_time_ms": 100}
-    monkeypatch.setattr(services, "CHANNEL_OPTIONS", tuple(options.items()))
+    options = dict(replica.CHANNEL_OPTIONS) | {"grpc.keepalive_time_ms": 100}
+    monkeypatch.setattr(replica, "CHANNEL_OPTIONS", tuple(options.items()))
     generator.says, generator.pause_after = byte_ids("a"), 0
     with Client(**stack.addresses) as client, client.stream("Hi", max_tokens=2) as stream:
         time.sleep(5)  # gRPC pings once a second at most, and by default hangs up after a few.
@@ -186,5 +186,5 @@ def test_the_fingerprint_follows_a_restart_of_either_service(own_stack):
 def test_no_token_is_given_under_a_stale_fingerprint(client, generator):
     stale = client.info()
     generator.fingerprint = "weights-2"
-    with client.stream("Hi", info=stale) as stream, pytest.raises(MismatchError, match="generator"):
-        next(stream)
+    with pytest.raises(MismatchError, match="generator"), client.stream("Hi", info=stale):
+        pass

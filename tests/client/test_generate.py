@@ -63,6 +63,7 @@ def test_every_option_reaches_the_generator(client, generator):
         prompt_ids=[7, 8],
         sampling=pb.Sampling(**sampling),
         logprobs_mode=pb.LOGPROBS_MODE_PROCESSED,
+        resume=pb.Resume(fingerprint=generator.fingerprint),
         **rest,
     )
     assert generator.requests == [expected]
@@ -71,7 +72,9 @@ def test_every_option_reaches_the_generator(client, generator):
 def test_options_left_out_stay_unset(client, generator):
     generator.says = [END_TOKEN]
     client.generate([7], seed=0, max_tokens=None, top_k=-1)
-    assert generator.requests == [pb.GenerateRequest(prompt_ids=[7], sampling={"seed": 0})]
+    resume = {"fingerprint": generator.fingerprint}
+    expected = pb.GenerateRequest(prompt_ids=[7], sampling={"seed": 0}, resume=resume)
+    assert generator.requests == [expected]
 
 
 @pytest.mark.parametrize("name", Options.__annotations__)

@@ -14,6 +14,7 @@ from lockstep.errors import (
     InvalidRequestError,
     LockstepError,
     MismatchError,
+    UnavailableError,
     abort,
 )
 from lockstep.serving import serve_until_signalled
@@ -48,7 +49,12 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
         self.cached_tokens = lambda request: 0
         self.pause_after = None  # Tokens before a pause that lasts until `resume`. 0: queued.
         self.failure = None  # Ends a sequence that resumes.
+        self.breaks_after = None  # Messages in each call, before it ends with `breakage`.
+        self.breakage = UnavailableError("Gone.")
+        self.load = pb.Load()
+        self.totals = pb.Totals()
         self.requests = []
+        self.seconds_left = []  # Each call's deadline.
         self.cancelled = 0
         self._resumed = asyncio.Event()
 
@@ -77,17 +83,22 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
             max_model_len=MAX_MODEL_LEN,
             max_logprobs=MAX_LOGPROBS,
             backend="script",
+            load=self.load,
+            totals=self.totals,
         )
 
     async def Generate(self, request, context):
         self.requests.append(request)
+        self.seconds_left.append(context.time_remaining())
         if error := self.refusal(request) or self._fault(request):
             await abort(context, error)
         self._count(running=1)
         try:
             await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))
             sent = 0
-            for message in self._messages(request):
+            for count, message in enumerate(self._messages(request)):
+                if count == self.breaks_after:
+                    raise self.breakage
                 if self.pause_after is not None and sent >= self.pause_after:
                     await self._resumed.wait()
                     if self.failure:

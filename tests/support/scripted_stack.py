@@ -16,13 +16,13 @@ SPARE_IDS = 4
 
 
 class ScriptedStack:
-    def __init__(self, portal, folder, write_tokenizer):
+    def __init__(self, portal, folder, write_tokenizer, **settings):
         self.portal = portal
         self.tokenizer_size = write_tokenizer(folder)
         self.generator = scripted.ScriptedGenerator(
             self.tokenizer_size + SPARE_IDS, vocabulary_hash(folder)
         )
-        self.settings = Settings(model=str(folder), port=0)
+        self.settings = Settings(model=str(folder), port=0, **settings)
         self._ports = {"tokenizer": 0, "generator": 0}
         self._servers = {"tokenizer": ExitStack(), "generator": ExitStack()}
 
@@ -37,21 +37,30 @@ class ScriptedStack:
     def start_generator(self):
         self._start("generator", scripted.SERVICE_NAME, self.generator)
 
+    @contextmanager
+    def replica(self, service, host="127.0.0.1", port=0):
+        """Yields the address of one more tokenizer or scripted generator."""
+        name = SERVICE_NAME if isinstance(service, TokenizerService) else scripted.SERVICE_NAME
+        server = listening(name, service.register, host, port, self.settings)
+        with self.portal.wrap_async_context_manager(server) as port:
+            yield f"{host}:{port}"
+
     def stop(self, name):
         """It keeps its port for the next start."""
         self._servers[name].close()
 
     def _start(self, name, service_name, service):
-        server = listening(service_name, service.register, "127.0.0.1", self._ports[name])
+        port = self._ports[name]
+        server = listening(service_name, service.register, "127.0.0.1", port, self.settings)
         self._ports[name] = self._servers[name].enter_context(
             self.portal.wrap_async_context_manager(server)
         )
 
 
 @contextmanager
-def scripted_stack(folder, write_tokenizer):
+def scripted_stack(folder, write_tokenizer, **settings):
     with start_blocking_portal(backend_options={"use_uvloop": True}) as portal:
-        stack = ScriptedStack(portal, folder, write_tokenizer)
+        stack = ScriptedStack(portal, folder, write_tokenizer, **settings)
         try:
             stack.start_tokenizer()
             stack.start_generator()
