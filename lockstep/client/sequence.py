@@ -64,7 +64,7 @@ class Sequence:
             arrivals, response, scores = await self._detokenizing.advance()
             if arrivals.prompt_tokens:
                 part.prompt_tokens += _tokens(response.prompt_pieces, arrivals.prompt_tokens)
-            part.text = response.text
+            part.text += response.text  # The end of an echoed prompt may come before any piece.
             if scores or arrivals.finish:
                 break
         part.tokens = _tokens(response.pieces[:], scores)

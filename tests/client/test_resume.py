@@ -87,6 +87,14 @@ def test_a_tokenizer_may_break_at_any_message(stack, generator, one_at_a_time, p
         assert client.status().resumes == {"tokenizer": messages - 1, "generator": 0}
 
 
+def test_the_end_of_an_echoed_prompt_is_kept_while_the_first_token_is_held(
+    client, generator, one_at_a_time
+):
+    generator.says = byte_ids("<b")
+    choice = client.generate(byte_ids(b"a\xe6"), max_tokens=2, echo=True, stop="<END>").choices[0]
+    assert choice.prompt_text + choice.text == "a\ufffd<b"
+
+
 def test_a_request_that_breaks_every_generator_is_given_up(stack, generator, other):
     generator.breaks_after = other[0].breaks_after = 1
     both = [stack.addresses["generator"], other[1]]
