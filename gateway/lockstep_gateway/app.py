@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
@@ -44,6 +45,7 @@ def create_app(client: AsyncClient, settings: Settings) -> ASGIApp:
     app.add_api_route("/v1/models/{name:path}", routes.model)
     app.add_api_route("/tokenizer_info", routes.tokenizer_info)
     app.add_api_route("/health", routes.health)
+    app.add_api_route("/metrics", routes.metrics, response_class=PlainTextResponse)
 
     # The routes read their own bodies, so FastAPI does not know these schemas. It keeps the
     # document that it returns.

@@ -6,6 +6,8 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from lockstep.errors import (
+    AuthenticationError,
+    DeadlineError,
     InvalidRequestError,
     LockstepError,
     MismatchError,
@@ -23,14 +25,21 @@ class BodyTooLargeError(InvalidRequestError):
     """The body is over its limit."""
 
 
+class WrongKeyError(LockstepError):
+    """The caller's key is wrong. An `AuthenticationError` is a service refusing the gateway's."""
+
+
 # The first row that matches gives the status, type and code.
 _KINDS = (
+    (WrongKeyError, 401, "invalid_request_error", "invalid_api_key"),
     (UnknownModelError, 404, "invalid_request_error", "model_not_found"),
     (BodyTooLargeError, 413, "invalid_request_error", "request_too_large"),
     (InvalidRequestError, 400, "invalid_request_error", None),
     (OverloadedError, 429, "rate_limit_error", "overloaded"),
     (UnavailableError, 503, "server_error", "service_unavailable"),
     (MismatchError, 503, "server_error", "service_mismatch"),
+    (AuthenticationError, 503, "server_error", "service_unauthenticated"),
+    (DeadlineError, 504, "server_error", "deadline_exceeded"),
     (LockstepError, 500, "server_error", None),
 )
 
@@ -50,7 +59,13 @@ async def error_response(request: Request, error: Exception) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
         body = _body(message, "invalid_request_error", None, None)
         return json_response(body, error.status_code, error.headers)
+    return response_to(error)
+
+
+def response_to(error: Exception) -> Response:
     status, body = describe(error)
+    if status == 401:
+        return json_response(body, status, {"WWW-Authenticate": "Bearer"})
     return json_response(body, status, {"Retry-After": "1"} if status in (429, 503) else None)
 
 

@@ -5,10 +5,13 @@ import logging
 import reprlib
 import time
 import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
 from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
 
 from lockstep.client import AsyncClient, AsyncStream, Chat, Info
@@ -17,20 +20,23 @@ from lockstep.errors import InvalidRequestError, LockstepError, UnavailableError
 from lockstep.settings import Settings
 from lockstep_gateway.body import read_body
 from lockstep_gateway.errors import UnknownModelError, describe
+from lockstep_gateway.metrics import Metrics
 from lockstep_gateway.replies import Asked, ChatReply, CompletionReply, Reply
 from lockstep_gateway.responses import EventWriter, WhileConnected, json_response
-from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from lockstep_gateway.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from lockstep_gateway.translation import Job, chat_job, chat_prompt, completion_job
 
 logger = logging.getLogger(__name__)
 
 _HEALTH_SECONDS = 5
+_CALLER_LEFT = 499  # As nginx logs it.
 
 
 class Routes:
     def __init__(self, client: AsyncClient, settings: Settings) -> None:
         self._client = client
         self._settings = settings
+        self._metrics = Metrics(settings.served_model_name)
         self._started = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -114,6 +120,11 @@ class Routes:
             raise UnavailableError(f"A service did not answer in {_HEALTH_SECONDS} s.") from None
         return json_response({"status": "ok"})
 
+    async def metrics(self) -> Response:
+        """The generators' load and counts, and this gateway's timings, for Prometheus."""
+        page = self._metrics.page(await self._client.status())
+        return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     async def _generate(
         self,
         kind: type[Reply[Asked]],
@@ -124,15 +135,40 @@ class Routes:
         send: Send,
     ) -> None:
         reply_id = job.options["request_id"] = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+        events, status = EventWriter(send), _CALLER_LEFT
+        try:
+            async with self._streaming(body, job) as stream:
+                reply = kind(body, reply_id, self._model_name(stream.info), stream)
+                if body.stream:
+                    await _write_chunks(reply, stream, events)
+                else:
+                    await json_response(reply.plain(await stream.collect()))(scope, receive, send)
+            status = 200
+        except Exception as error:
+            status, event = describe(error)
+            if not events.started:
+                raise
+            if not isinstance(error, LockstepError):
+                logger.exception("%s broke off", reply_id)
+            await events.write(event)
+        finally:
+            self._metrics.count(status)
+            # The status alone: an error's message may quote the request.
+            logger.log(
+                logging.WARNING if status >= 500 else logging.DEBUG, "%s: %d", reply_id, status
+            )
+        if events.started:
+            await events.end()
+
+    @asynccontextmanager
+    async def _streaming(self, body: Body, job: Job) -> AsyncIterator[AsyncStream]:
         info = await self._info(body.model)
         with renaming(job.sent_as):
             async with self._client.stream(job.prompts, info=info, **job.options) as stream:
-                reply = kind(body, reply_id, self._model_name(info), stream)
-                if body.stream:
-                    await _write_events(reply, reply_id, stream, EventWriter(send))
-                else:
-                    await json_response(reply.plain(await stream.collect()))(scope, receive, send)
-        logger.debug("%s: %s", reply_id, stream.usage())
+                try:
+                    yield stream
+                finally:
+                    self._metrics.observe(self._model_name(info), stream.timings())
 
     async def _info(self, model: str | None) -> Info:
         """What the services run, which must be `model` if the request names one."""
@@ -156,21 +192,11 @@ class Routes:
         }
 
 
-async def _write_events(
-    reply: Reply[Any], reply_id: str, stream: AsyncStream, events: EventWriter
-) -> None:
-    try:
-        async for part in stream:
-            if not events.started:
-                for chunk in reply.opening_chunks(part):
-                    await events.write(chunk)
-            await events.write(reply.chunk(part))
-        for chunk in reply.closing_chunks():
-            await events.write(chunk)
-    except Exception as error:
+async def _write_chunks(reply: Reply[Any], stream: AsyncStream, events: EventWriter) -> None:
+    async for part in stream:
         if not events.started:
-            raise
-        unforeseen = not isinstance(error, LockstepError)
-        logger.warning("%s broke off: %s", reply_id, type(error).__name__, exc_info=unforeseen)
-        await events.write(describe(error)[1])
-    await events.end()
+            for chunk in reply.opening_chunks(part):
+                await events.write(chunk)
+        await events.write(reply.chunk(part))
+    for chunk in reply.closing_chunks():
+        await events.write(chunk)

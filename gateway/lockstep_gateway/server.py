@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import signal
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -11,10 +10,13 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 import uvicorn
 import uvloop
 
+from lockstep.access import server_identity
 from lockstep.client import AsyncClient
 from lockstep.serving import join_address
 from lockstep.settings import Settings
+from lockstep.signals import StopSignals
 from lockstep.startup import StartupError
+from lockstep_gateway.admission import Admission
 from lockstep_gateway.app import create_app
 
 logger = logging.getLogger(__name__)
@@ -33,10 +35,23 @@ class _Server(uvicorn.Server):
 @asynccontextmanager
 async def listening(settings: Settings) -> AsyncIterator[int]:
     """Serve HTTP, whether or not the services are up yet. Yields the port bound."""
+    async with _listening(settings) as (port, _):
+        yield port
+
+
+@asynccontextmanager
+async def _listening(settings: Settings) -> AsyncIterator[tuple[int, Admission]]:
+    has_tls, client = server_identity(settings) is not None, _client(settings)
+    admission = Admission(create_app(client, settings), settings.api_key)
     with _bind(settings.host, settings.port) as listener:
-        client = AsyncClient(settings.tokenizer, settings.generator)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux; each connection inherits it.
+            # The kernel closes a connection whose reader has stopped, which cancels its request.
+            milliseconds = 1000 * settings.max_unread_seconds
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         config = uvicorn.Config(
-            create_app(client, settings),
+            admission,
+            ssl_certfile=settings.tls_cert if has_tls else None,
+            ssl_keyfile=settings.tls_key if has_tls else None,
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -49,7 +64,7 @@ async def listening(settings: Settings) -> AsyncIterator[int]:
         server = _Server(config)
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            yield listener.getsockname()[1]
+            yield listener.getsockname()[1], admission
         finally:
             server.should_exit = True
             await asyncio.wait([serving], timeout=_GRACE_SECONDS)
@@ -59,19 +74,33 @@ async def listening(settings: Settings) -> AsyncIterator[int]:
 
 
 def run(settings: Settings) -> None:
-    """Serve until SIGINT or SIGTERM."""
+    """Serve until SIGINT or SIGTERM, then drain."""
     uvloop.run(_serve_until_signalled(settings))
 
 
 async def _serve_until_signalled(settings: Settings) -> None:
-    signalled = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signalled.set)
-    async with listening(settings) as port:
+    signals = StopSignals()
+    async with _listening(settings) as (port, admission):
         # What start-up made lives for good; full collections need not walk it again.
         gc.freeze()
-        logger.info("listening on http://%s", join_address(settings.host, port))
-        await signalled.wait()
+        scheme = "https" if settings.tls_cert else "http"
+        logger.info("listening on %s://%s", scheme, join_address(settings.host, port))
+        await signals.then_drain(admission.drain, settings.drain_seconds)
+
+
+def _client(settings: Settings) -> AsyncClient:
+    try:
+        return AsyncClient(
+            settings.tokenizer,
+            settings.generator,
+            api_key=settings.api_key,
+            tls_ca=settings.tls_ca,
+            hang_seconds=settings.hang_seconds,
+            resume_seconds=settings.resume_seconds,
+            max_resumes=settings.max_resumes,
+        )
+    except OSError as error:
+        raise StartupError(f"--tls-ca is not a file of PEM certificates ({error}).") from error
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -84,7 +84,7 @@ def test_a_signal_ends_open_streams_with_an_error_event(stack, generator, number
     generator.says, generator.pause_after = byte_ids("a"), 1
     port = free_port()
     flags = [f"--{name}={address}" for name, address in stack.addresses.items()]
-    command = [*GATEWAY, f"--port={port}", "--log-level=debug", *flags]
+    command = [*GATEWAY, f"--port={port}", "--log-level=debug", "--drain-seconds=0", *flags]
     body = {"prompt": "a private matter", "stream": True}
     process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=clean_environment())
     with process:

@@ -62,6 +62,6 @@ def http_client(port):
 
 @contextmanager
 def gateway_over(stack, **settings):
-    server = listening(dataclasses.replace(stack.settings, **stack.addresses, **settings))
+    server = listening(dataclasses.replace(stack.settings, **stack.addresses | settings))
     with stack.portal.wrap_async_context_manager(server) as port, http_client(port) as http:
         yield Gateway(http)

@@ -1,0 +1,46 @@
+"""Decides which requests reach the routes, and knows how many are under way."""
+
+import asyncio
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from lockstep.access import key_matches
+from lockstep.errors import UnavailableError
+from lockstep_gateway.errors import WrongKeyError, response_to
+
+
+class Admission:
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app = app
+        self._api_key = api_key
+        self._draining = False
+        self._open = 0
+        self._idle = asyncio.Event()
+
+    async def drain(self) -> None:
+        """Answer 503 from now on, to health checks too, and wait for the requests under way."""
+        self._draining = True
+        if self._open:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._has_key(scope):
+            error = WrongKeyError("The API key is missing or wrong.")
+            return await response_to(error)(scope, receive, send)
+        if self._draining:
+            response = response_to(UnavailableError("The gateway is shutting down."))
+            response.headers["connection"] = "close"
+            return await response(scope, receive, send)
+        self._open += 1
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            self._open -= 1
+            if not self._open:
+                self._idle.set()
+
+    def _has_key(self, scope: Scope) -> bool:
+        if not self._api_key or scope["path"].rstrip("/") == "/health":
+            return True
+        return key_matches(dict(scope["headers"]).get(b"authorization", b""), self._api_key)
