@@ -33,6 +33,20 @@ def test_a_flag_beats_a_variable_and_an_empty_variable_is_unset():
     assert (settings.threads, settings.speculate, settings.max_logprobs) == (2, 0, 20)
 
 
+def test_addresses_may_be_repeated_or_joined_with_commas():
+    argv = ["--generator=a:1", "--generator=b:2,c:3"]
+    settings = parse_settings("gateway", argv, {"LOCKSTEP_TOKENIZER": "d:4,[::1]:5"})
+    assert (settings.generator, settings.tokenizer) == ("a:1,b:2,c:3", "d:4,[::1]:5")
+
+
+def test_the_api_key_is_never_quoted(capsys):
+    assert "sesame" not in repr(parse_settings("gateway", ["--api-key=sesame"], {}))
+    for wrong in ("open sesame", ""):
+        with pytest.raises(SystemExit, match="2"):
+            parse_settings("gateway", [f"--api-key={wrong}"], {})
+    assert "sesame" not in capsys.readouterr().err
+
+
 def test_a_command_ignores_the_variables_of_others():
     assert parse_settings("gateway", [], {"LOCKSTEP_THREADS": "x"}).threads is None
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
-from lockstep.cli.services import require_installed, service_command
+from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.settings import Settings
 from lockstep.startup import run_command
 
@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, meaning in _COMMANDS:
         commands.add_parser(name, help=meaning)
     command, arguments = parser.parse_args(argv[:1]).command, argv[1:]
-    run = _serve if command == "serve" else partial(_become, command, arguments)
+    run = _serve if command == "serve" else partial(_become, command)
     run_command(command, run, arguments)
 
 
@@ -40,7 +40,9 @@ def _serve(settings: Settings) -> None:
     serve(settings)
 
 
-def _become(service: str, arguments: Sequence[str], _: Settings) -> None:
+def _become(service: str, settings: Settings) -> None:
     """Replace this process, so that signals and the exit status are the service's own."""
     require_installed(service)
-    os.execv(sys.executable, [*service_command(service), *arguments])
+    # Not as arguments: any user of the machine can read those, and one may be the API key.
+    environment = service_environment(service, settings, os.environ)
+    os.execve(sys.executable, service_command(service), environment)

@@ -38,15 +38,22 @@ class Children:
             process_group=self._watchdog.pid,
         )
 
-    def first_ended(self) -> str | None:
-        """Words for a child that has ended and how, if one has."""
-        for name, process in self._processes.items():
-            if (status := process.poll()) is None:
-                continue
-            if status < 0:
-                return f"{name} was ended by signal {-status} ({signal.strsignal(-status)})"
-            return f"{name} exited with status {status}"
-        return None
+    def ended(self, name: str) -> str | None:
+        """Words for how the child has ended, if it has."""
+        if (status := self._processes[name].poll()) is None:
+            return None
+        if status < 0:
+            return f"{name} was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"{name} exited with status {status}"
+
+    def kill(self, name: str) -> None:
+        self._processes[name].kill()
+
+    def stop(self, name: str, seconds: float) -> None:
+        """Ask one child to stop, and wait that long at most."""
+        self._processes[name].terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._processes[name].wait(seconds)
 
     def __exit__(self, *_: object) -> None:
         try:

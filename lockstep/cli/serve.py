@@ -6,22 +6,27 @@ import os
 import shlex
 import signal
 import socket
-import time
+import ssl
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from lockstep import hub
+from lockstep.access import server_identity
 from lockstep.cli.children import Children
 from lockstep.cli.services import require_installed, service_command, service_environment
+from lockstep.cli.supervisor import Part, keep_running, start_all
+from lockstep.probe import is_serving
 from lockstep.serving import join_address
 from lockstep.settings import Settings, flag_name
 from lockstep.startup import StartupError
 
-# The gRPC services take any caller, so only the gateway follows --host.
+# Only the gateway follows --host and has TLS: the gRPC services stay on this machine.
 _LOOPBACK = "127.0.0.1"
-_POLL_SECONDS = 0.1
+_HEALTH_SECONDS = 10  # Longer than the gateway waits for a service.
+_EXIT_SECONDS = 5  # What a service may take to exit once it has drained.
 
 
 class _Signalled(BaseException):
@@ -29,52 +34,54 @@ class _Signalled(BaseException):
 
 
 def serve(settings: Settings) -> None:
-    """Run until a signal, or until a service ends."""
+    """Run until a signal, or until a service cannot start."""
     with suppress(_Signalled):
         _raise_on_signals()
         require_installed("generator")
+        server_identity(settings)
         services = plan_services(settings)
         folder = hub.fetch(settings.model, settings.revision)
         if settings.draft and settings.speculate not in ("off", 0):
             hub.fetch(settings.draft, settings.draft_revision)
-        gateway = services["gateway"]
+        (gateway,) = services["gateway"]
         print(
             f"gRPC: tokenizer on {gateway.tokenizer}, generator on {gateway.generator}", flush=True
         )
-        with Children() as children:
-            for name, own in services.items():
-                children.start(
-                    name, service_command(name), service_environment(name, own, os.environ)
-                )
-            while not _is_healthy(settings):
-                _watch(children)
-            print(welcome(settings, folder), flush=True)
-            while True:
-                _watch(children)
+        parts = [_part(name, own) for name, replicas in services.items() for own in replicas]
+        with Children(_EXIT_SECONDS) as children:
+            start_all(children, parts, lambda: _health(settings) == 200)
+            with suppress(_Signalled):
+                print(welcome(settings, folder), flush=True)
+                # No drain lasts this long.
+                keep_running(children, parts, settings.hang_seconds + settings.drain_seconds)
+            for part in parts:
+                part.stop_checking()
+            # First, since its open requests need the others. A second signal ends the wait.
+            children.stop("gateway", settings.drain_seconds + _EXIT_SECONDS)
 
 
-def plan_services(settings: Settings) -> dict[str, Settings]:
-    """Each service's settings. Every port is tried now, not after minutes of loading."""
+def plan_services(settings: Settings) -> dict[str, list[Settings]]:
+    """Each replica's settings. Every port is tried now, not after minutes of loading."""
+    local = replace(settings, host=_LOOPBACK, tls_cert=None, tls_key=None)
+    plan: dict[str, list[Settings]] = {"tokenizer": [], "generator": []}
     with ExitStack() as held:
         held.enter_context(_listen(settings.host, settings.port, "port"))
-        tokenizer, generator = (
-            held.enter_context(_listen(_LOOPBACK, getattr(settings, it) or 0, it)).getsockname()[1]
-            for it in ("tokenizer_port", "generator_port")
-        )
-    return {
-        "tokenizer": replace(settings, host=_LOOPBACK, port=tokenizer),
-        "generator": replace(settings, host=_LOOPBACK, port=generator),
-        "gateway": replace(
-            settings,
-            tokenizer=join_address(_LOOPBACK, tokenizer),
-            generator=join_address(_LOOPBACK, generator),
-        ),
-    }
+        for service, replicas in plan.items():
+            first = getattr(settings, setting := f"{service}_port")
+            for index in range(settings.replicas):
+                listener = _listen(_LOOPBACK, first + index if first else 0, setting)
+                replicas.append(replace(local, port=held.enter_context(listener).getsockname()[1]))
+    tokenizers, generators = (
+        ",".join(join_address(each.host, each.port) for each in replicas)
+        for replicas in plan.values()
+    )
+    return plan | {"gateway": [replace(settings, tokenizer=tokenizers, generator=generators)]}
 
 
 def welcome(settings: Settings, model_folder: Path) -> str:
     """The URL, and a request to paste."""
-    url = f"http://{join_address(_reachable_host(settings), settings.port)}"
+    scheme = "https" if settings.tls_cert else "http"
+    url = f"{scheme}://{join_address(_reachable_host(settings), settings.port)}"
     body: dict[str, object] = {"model": settings.served_model_name or settings.model}
     if settings.chat_template or _has_chat_template(model_folder):
         path = "/v1/chat/completions"
@@ -83,9 +90,10 @@ def welcome(settings: Settings, model_folder: Path) -> str:
         path = "/v1/completions"
         body["prompt"] = "The sky is blue because"
     data = shlex.quote(json.dumps({**body, "max_tokens": 64}))
+    key = ' -H "Authorization: Bearer $LOCKSTEP_API_KEY"' if settings.api_key else ""
     return (
         f"Lockstep is ready at {url}\n\n"
-        f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json' \\\n"
+        f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
         f"    -d {data}\n"
     )
 
@@ -100,17 +108,20 @@ def _raise_on_signals() -> None:
         signal.signal(signal.SIGHUP, handle)
 
 
-def _watch(children: Children) -> None:
-    time.sleep(_POLL_SECONDS)
-    if ended := children.first_ended():
-        raise StartupError(f"The {ended}, so the other services were stopped.")
+def _part(service: str, own: Settings) -> Part:
+    command, environment = service_command(service), service_environment(service, own, os.environ)
+    if service == "gateway":  # Its 503 is no fault of its own.
+        return Part(service, command, environment, lambda: _health(own) is not None)
+    address = join_address(own.host, own.port)
+    name = f"{service} at {address}" if own.replicas > 1 else service
+    return Part(name, command, environment, partial(is_serving, address))
 
 
 def _listen(host: str, port: int, setting: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family)
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         cause = hub.first_line(error).partition(" (while")[0].rpartition("] ")[2]
         flags = "--host or --port" if setting == "port" else flag_name(setting)
         raise StartupError(
@@ -122,13 +133,22 @@ def _reachable_host(settings: Settings) -> str:
     return {"": _LOOPBACK, "0.0.0.0": _LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
 
 
-def _is_healthy(settings: Settings) -> bool:
+def _health(settings: Settings) -> int | None:
+    """The status of the gateway's /health, if it answers."""
     # http.client, unlike urllib, sends nothing through the user's proxy.
-    connection = http.client.HTTPConnection(_reachable_host(settings), settings.port, timeout=5)
+    host, port = _reachable_host(settings), settings.port
+    connection = http.client.HTTPConnection(host, port, timeout=_HEALTH_SECONDS)
+    if settings.tls_cert:
+        # The certificate is for a public name. This asks our own child, and sends no secret.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(
+            host, port, timeout=_HEALTH_SECONDS, context=context
+        )
     with closing(connection), suppress(OSError, http.client.HTTPException):
         connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
+        return connection.getresponse().status
+    return None
 
 
 def _has_chat_template(folder: Path) -> bool:

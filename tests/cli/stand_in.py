@@ -6,8 +6,12 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from lockstep.settings import parse_settings
 
@@ -29,9 +33,13 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"{SERVICE} was asked to stop"))
     if SERVICE == "generator":
         subprocess.Popen(["sleep", "300"])
-    record = FOLDER / f"{SERVICE}.partial"
+    record = FOLDER / f"{os.getpid()}.partial"
     record.write_text(json.dumps(dataclasses.asdict(settings) | {"pid": os.getpid()}))
-    record.rename(record.with_suffix(".json"))
+    record.rename(FOLDER / f"{SERVICE}.json")
     if SERVICE == "gateway":
         HTTPServer((settings.host, settings.port), Health).serve_forever()
-    signal.pause()
+    server = grpc.server(ThreadPoolExecutor(1))
+    health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
+    server.add_insecure_port(f"{settings.host}:{settings.port}")
+    server.start()
+    server.wait_for_termination()

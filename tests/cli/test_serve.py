@@ -5,7 +5,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import time
 from pathlib import Path
 
 import httpx
@@ -14,18 +13,13 @@ import pytest
 
 from lockstep.cli.children import Children
 from lockstep.cli.serve import welcome
+from lockstep.cli.supervisor import restart_delay
 from lockstep.settings import Settings
 from tests.support.stack import free_port, serve, starting
 from tests.support.tokenizers import write_byte_level_tokenizer
+from tests.support.waiting import wait_until
 
 SERVICES = ("tokenizer", "generator", "gateway")
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def is_gone(process):
@@ -129,7 +123,7 @@ def test_a_child_that_ignores_the_request_is_killed(tmp_path):
     with Children(grace_seconds=0.1) as children:
         children.start("child", ["sh", "-c", script, str(tmp_path / "deaf")], os.environ)
         wait_until((tmp_path / "deaf").exists)
-    assert "child was ended by signal 9" in children.first_ended()
+    assert "child was ended by signal 9" in children.ended("child")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +133,9 @@ def test_a_child_that_ignores_the_request_is_killed(tmp_path):
         ("generator", signal.SIGTERM, "The generator exited with status 1"),
     ],
 )
-def test_a_dead_service_is_named_and_stops_the_rest(tmp_path, stand_ins, service, number, words):
+def test_a_service_that_ends_while_starting_stops_the_rest(
+    tmp_path, stand_ins, service, number, words
+):
     with starting(tmp_path, **stand_ins) as process:
         family = descendants(tmp_path, process)
         os.kill(record(tmp_path, service)["pid"], number)
@@ -147,6 +143,41 @@ def test_a_dead_service_is_named_and_stops_the_rest(tmp_path, stand_ins, service
     assert process.returncode == 1
     assert words in log.splitlines()[-1]
     wait_until(lambda: all(map(is_gone, family)))
+
+
+def test_replicas_get_ports_of_their_own_and_the_key_is_on_no_command_line(tmp_path, stand_ins):
+    (tmp_path / "loaded").touch()
+    with serve(tmp_path, "--replicas=2", "--api-key=sesame", **stand_ins) as stack:
+        gateway = record(tmp_path, "gateway")
+        commands = [it.cmdline() for it in psutil.Process(stack.process.pid).children()]
+        stack.process.terminate()
+        output, log = stack.process.stdout.read(), stack.process.stderr.read()
+    assert (gateway["tokenizer"], gateway["generator"]) == (stack.tokenizer, stack.generator)
+    assert len({*stack.tokenizer.split(","), *stack.generator.split(",")}) == 4
+    assert gateway["api_key"] == record(tmp_path, "generator")["api_key"] == "sesame"
+    assert len(commands) == 6
+    assert "sesame" not in f"{commands} {output} {log}"
+    assert "Bearer $LOCKSTEP_API_KEY" in output
+    assert log.index("gateway was asked to stop") < log.index("generator was asked to stop")
+
+
+def test_a_part_that_dies_or_hangs_is_restarted_on_its_port(tmp_path, stand_ins):
+    (tmp_path / "loaded").touch()
+    with serve(tmp_path, "--hang-seconds=1", "--drain-seconds=0", **stand_ins):
+        first = {service: record(tmp_path, service) for service in SERVICES}
+        numbers = (signal.SIGTERM, signal.SIGSTOP, signal.SIGKILL)
+        for service, number in zip(SERVICES, numbers, strict=True):
+            os.kill(first[service]["pid"], number)
+        wait_until(lambda: all(record(tmp_path, it)["pid"] != first[it]["pid"] for it in SERVICES))
+        assert all(record(tmp_path, it)["port"] == first[it]["port"] for it in SERVICES)
+        assert not psutil.pid_exists(first["generator"]["pid"])
+
+
+def test_restarts_back_off_until_a_part_has_run_steadily():
+    delays = [0.0]
+    for ran_for in [1] * 8 + [600]:
+        delays.append(restart_delay(delays[-1], ran_for))
+    assert delays[1:] == [0.5, 1, 2, 4, 8, 16, 30, 30, 0.5]
 
 
 def refusal(*args, **options):
