@@ -20,7 +20,7 @@ from lockstep_tokenizer.encoder import Encoder
 from lockstep_tokenizer.loading import load_tokenizer
 from tests.support.stack import clean_environment, free_port
 from tests.support.tokenizers import write_byte_level_tokenizer
-from tests.tokenizer.harness import Harness, byte_ids, edit_json
+from tests.tokenizer.harness import Harness, byte_ids, edit_json, refused, running
 
 SPACES = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 STRIP = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
@@ -34,6 +34,25 @@ def folder(tmp_path):
 
 def load(folder, **settings):
     return load_tokenizer(Settings(model=str(folder), **settings))
+
+
+def test_the_limits_on_size_and_nesting_hold_without_a_gateway(folder):
+    def chat(depth):
+        kwargs = '{"a":' * depth + "1" + "}" * depth
+        messages = [{"role": "user", "content": "Hi"}]
+        return pb.EncodeRequest(chat=pb.Chat(messages=messages, template_kwargs_json=kwargs))
+
+    with running(folder, max_body_bytes=1000, max_json_depth=4) as service:
+        assert service.stub.Encode(chat(4)).ids
+        with refused("chat_template_kwargs", "4 (--max-json-depth)"):
+            service.stub.Encode(chat(5))
+        for call in (
+            lambda: service.stub.Encode(pb.EncodeRequest(text="a" * 1000)),
+            lambda: service.decode([5] * 1000),
+            lambda: service.send(pb.DetokenizeRequest(open={"prompt_ids": [5] * 1000})),
+        ):
+            with pytest.raises(grpc.RpcError, match=r"1000 \(--max-body-bytes\)"):
+                call()
 
 
 def test_info(sentencepiece):

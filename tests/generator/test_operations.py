@@ -1,0 +1,175 @@
+"""What an operator relies on: health, totals, deadlines, slow readers and shared machines."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from lockstep.errors import DrainingError, UnavailableError, from_rpc_error
+from lockstep.gate import Gate
+from lockstep.serving import listening, loading
+from lockstep.settings import Settings
+from lockstep.v1 import generator_pb2 as pb
+from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
+from lockstep_generator.assembly import build_engine
+from lockstep_generator.capacity import plan_capacity
+from lockstep_generator.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.worker import Worker
+from tests.support.stack import free_port
+from tests.support.waiting import eventually
+
+pytestmark = pytest.mark.anyio
+
+GOOD = {"prompt_ids": range(40), "sampling": {"seed": 1}, "max_tokens": 9, "ignore_eos": True}
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class Caller:
+    def __init__(self, channel):
+        self.stub = GeneratorServiceStub(channel)
+        self._health = health_pb2_grpc.HealthStub(channel)
+
+    def start(self, timeout=None, **fields):
+        return self.stub.Generate(pb.GenerateRequest(**GOOD | fields), timeout=timeout)
+
+    async def info(self):
+        return await self.stub.GetInfo(pb.GeneratorServiceGetInfoRequest())
+
+    async def is_idle(self):
+        load = (await self.info()).load
+        return load == pb.Load(total_pages=load.total_pages)
+
+    async def is_serving(self):
+        answer = await self._health.Check(health_pb2.HealthCheckRequest())
+        return answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+async def ids(call):
+    return [token.id async for response in call for token in response.tokens]
+
+
+async def failure(call):
+    with pytest.raises(grpc.aio.AioRpcError) as caught:
+        await ids(call)
+    return from_rpc_error(caught.value)
+
+
+@pytest.fixture
+def running(workshop, target):
+    """Yields a caller, the gate, and `steps`: an event without which the engine takes none."""
+
+    @asynccontextmanager
+    async def start(draft=None, options=(), **given):
+        settings = Settings(model=target, **{"speculate": "off"} | given)
+        models = workshop.models(model=target, draft=draft, speculate=settings.speculate)
+        engine, steps = build_engine(models, settings), threading.Event()
+        steps.set()
+        engine.step = lambda step=engine.step: steps.wait() and step()
+        worker, gate = Worker(engine, settings.max_waiting), Gate(SERVICE_NAME)
+        service = GeneratorService(worker, models, settings)
+        watching = asyncio.create_task(service.watch(gate))
+        try:
+            async with (
+                listening(SERVICE_NAME, service.register, "127.0.0.1", 0, gate=gate) as port,
+                grpc.aio.insecure_channel(f"127.0.0.1:{port}", options) as channel,
+            ):
+                yield Caller(channel), SimpleNamespace(gate=gate, steps=steps, worker=worker)
+        finally:
+            watching.cancel()
+            steps.set()
+            worker.stop()
+
+    return start
+
+
+async def test_while_loading_it_is_not_serving():
+    port = free_port()
+    with loading(SERVICE_NAME, Settings(port=port)):
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}") as channel:
+            assert not await Caller(channel).is_serving()
+            assert isinstance(await failure(Caller(channel).start()), UnavailableError)
+
+
+async def test_a_drain_refuses_new_calls_and_waits_for_the_open_one(running):
+    async with running() as (caller, inside):
+        expected = await ids(caller.start())
+        inside.steps.clear()
+        await (call := caller.start()).initial_metadata()
+        draining = asyncio.create_task(inside.gate.drain())
+        assert isinstance(await failure(caller.start()), DrainingError)
+        assert (await caller.is_serving(), draining.done()) == (False, False)
+        inside.steps.set()
+        assert await ids(call) == expected
+        await draining
+
+
+async def test_a_stuck_engine_sends_its_callers_away_until_it_moves(running):
+    async with running(max_step_seconds=1) as (caller, inside):
+        inside.steps.clear()
+        error = await failure(caller.start())
+        assert (type(error), "--max-step-seconds" in error.message) == (UnavailableError, True)
+        assert not await caller.is_serving()
+        inside.steps.set()
+        await eventually(caller.is_serving)
+        await eventually(caller.is_idle)
+
+
+async def test_a_deadline_frees_the_queue_by_itself(running):
+    async with running(max_waiting=1) as (caller, inside):
+        inside.steps.clear()
+        assert (await failure(caller.start(timeout=0.2))).status.name == "DEADLINE_EXCEEDED"
+        await eventually(lambda: caller.start().initial_metadata())  # A refusal has no headers.
+
+
+async def test_a_caller_who_stops_reading_loses_its_place(running):
+    narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    async with running(options=narrow, max_unread_seconds=1, max_waiting=1, max_logprobs=200) as (
+        caller,
+        _,
+    ):
+        await (unread := caller.start(max_tokens=200, logprobs=200)).initial_metadata()
+        await eventually(caller.is_idle)
+        await eventually(lambda: caller.start().initial_metadata())
+        assert "--max-unread-seconds" in (await failure(unread)).message
+
+
+async def test_totals_count_guesses_and_hits_and_a_salt_hides_the_cache(running, target):
+    async with running(draft=target, speculate=3) as (caller, _):
+        for salt in ("one", "one", "another"):
+            await ids(caller.start(cache_salt=salt))
+        totals = (await caller.info()).totals
+    # A draft that is the target is never wrong: 9 tokens are runs of 3 + 1, 3 + 1 and 1.
+    assert totals == pb.Totals(
+        prompt_tokens=120,
+        cached_tokens=32,
+        generated_tokens=27,
+        drafts=6,
+        guesses=18,
+        kept_guesses=18,
+    )
+
+
+async def test_a_message_over_the_limit_is_refused_by_name(running):
+    async with running(max_body_bytes=1000) as (caller, _):
+        assert (
+            "1000 (--max-body-bytes)"
+            in (await failure(caller.start(cache_salt="x" * 1000))).message
+        )
+        assert (
+            "maximum context length" in (await failure(caller.start(prompt_ids=[1] * 2000))).message
+        )
+
+
+def test_replicas_that_start_together_fit_the_memory_together():
+    free, weights, token = 20 * 2**30, 4 * 2**30, 2**18
+    for replicas in (1, 2, 3):
+        capacity = plan_capacity(Settings(replicas=replicas), 1024, free, weights, token, share=1)
+        assert 0.85 * free < replicas * (weights + capacity.pages * 16 * token) <= free
