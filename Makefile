@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --constraint constraints.txt
 STUBS ?= .
 
-.PHONY: install serve test check-cuda lint format stubs
+.PHONY: install serve test check-cuda bench bench-scoring lint format stubs
 
 install: .venv/.installed
 
@@ -20,6 +20,11 @@ install: .venv/.installed
 	$(PIP) --editable '.[generator,dev,cuda]'
 	touch $@
 
+# It compiles llama.cpp for this CPU, which takes some minutes.
+.venv/.installed-bench: .venv/.installed
+	$(PIP) --editable '.[generator,bench]'
+	touch $@
+
 # make serve ARGS="HuggingFaceTB/SmolLM2-360M-Instruct --port 8080"
 serve: install
 	exec $(BIN)/lockstep serve $(ARGS)
@@ -30,8 +35,16 @@ test: .venv/.installed-dev
 # On a GPU if there is one, else on Triton's interpreter.
 check-cuda: .venv/.installed-cuda
 	$(BIN)/pytest --device cuda tests/generator/kernels/test_invariance.py \
-	  tests/generator/kernels/test_reference.py tests/generator/test_self_test.py \
+	  tests/generator/kernels/test_reference.py tests/generator/kernels/test_masks.py \
+	  tests/generator/test_self_test.py \
 	  tests/generator/cuda $(ARGS)
+
+# make bench ARGS="greedy edits --url http://127.0.0.1:8080"
+bench: .venv/.installed-bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+bench-scoring: .venv/.installed-bench
+	$(BIN)/python -m benchmarks.scoring $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -148,6 +148,9 @@ class Settings:
     max_logit_bias: int = _flag(
         1024, _count, _GENERATOR, "the most entries in logit_bias, and in stop_token_ids"
     )
+    max_constraint_bytes: int = _flag(
+        2**17, _count, _GENERATOR, "the largest schema, regex or grammar"
+    )
     max_waiting: int = _flag(4096, _count, _GENERATOR, "the most sequences that wait to run")
     max_step_seconds: int = _flag(
         120, _seconds, _GENERATOR, "how long a step may take before the generator counts as stuck"

@@ -8,6 +8,7 @@ from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.runner import Batch, ModelRunner
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.execution.transfer import download
+from lockstep_generator.grammar import GrammarCompiler
 from lockstep_generator.limits import Limits
 from lockstep_generator.loading import Models
 from lockstep_generator.models.decoder import Decoder
@@ -35,7 +36,7 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     step_tokens = settings.max_num_batched_tokens or models.target.kernels.step_tokens
     seats = min(settings.max_num_seqs, step_tokens)  # Each running sequence is in every step.
     scheduler = Scheduler(capacity.pages, seats, step_tokens, not settings.no_prefix_cache)
-    seating = Seating(models.target.kernels.device, seats, limits)
+    seating = Seating(models.target.kernels.device, seats, limits, step_tokens)
 
     def runner(decoder: Decoder) -> ModelRunner:
         built = ModelRunner(
@@ -63,7 +64,13 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         else:
             policy = AdaptiveDepth(_measure(target), draft_cost)
         speculator = Speculator(scheduler, seating, policy, Drafter(draft) if draft else None)
-    return Engine(limits, scheduler, seating, executor, speculator)
+    grammars = GrammarCompiler(
+        models.tokenizer_json,
+        limits.vocab_size,
+        limits.end_token_ids,
+        settings.max_constraint_bytes,
+    )
+    return Engine(limits, scheduler, seating, executor, speculator, grammars)
 
 
 def _in_first_seat(limits: Limits) -> Sequence:

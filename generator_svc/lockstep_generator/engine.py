@@ -6,6 +6,7 @@ from lockstep.errors import LockstepError
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.failures import report
+from lockstep_generator.grammar import GrammarCompiler
 from lockstep_generator.limits import Limits
 from lockstep_generator.request import Request
 from lockstep_generator.scheduling.scheduler import Scheduler
@@ -23,8 +24,9 @@ class Engine:
         seating: Seating,
         executor: Executor,
         speculator: Speculator | None,
+        grammars: GrammarCompiler,
     ) -> None:
-        self.limits, self.scheduler = limits, scheduler
+        self.limits, self.scheduler, self._grammars = limits, scheduler, grammars
         self._seating, self._executor, self._speculator = seating, executor, speculator
 
     @property
@@ -34,7 +36,9 @@ class Engine:
     def accept(self, request: Request) -> Sequence:
         """The sequence to `add` for a request, or InvalidRequestError."""
         self.limits.check(request)
-        return Sequence(request, self.limits)
+        constraint = request.constraint
+        grammar = self._grammars.compile(constraint, request) if constraint else None
+        return Sequence(request, self.limits, grammar)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)

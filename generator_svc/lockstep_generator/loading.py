@@ -6,6 +6,7 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import llguidance
 from tqdm import tqdm
 
 from lockstep.hub import fetch, vocabulary_hash
@@ -31,6 +32,7 @@ class Models:
     capacity: Capacity
     fingerprint: str
     vocabulary_hash: str
+    tokenizer_json: str | None = None  # For grammars.
 
 
 @dataclass(frozen=True)
@@ -81,9 +83,11 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
         drafter = _load(kernels, draft.config, draft_weights, rounded=True)
-    return Models(
-        decoder, drafter, capacity, _fingerprint(decoder, weights), target.vocabulary_hash
+    tokenizer = (
+        (target.folder / "tokenizer.json").read_text("utf-8") if target.vocabulary_hash else None
     )
+    fingerprint = _fingerprint(decoder, weights)
+    return Models(decoder, drafter, capacity, fingerprint, target.vocabulary_hash, tokenizer)
 
 
 def _load(kernels: Kernels, config: ModelConfig, weights: Checkpoint, rounded: bool) -> Decoder:
@@ -100,5 +104,6 @@ def _fingerprint(decoder: Decoder, weights: Checkpoint) -> str:
     """Of what changes bits, and of nothing else: no draft, limit or thread count."""
     kernels, config = decoder.kernels, replace(decoder.config, context_length=0)
     dtypes = decoder.dtype, kernels.cache_dtype(decoder.dtype)
-    parts = NUMERICS_VERSION, kernels.name, dtypes, tuple(vars(config).values()), weights.digest
+    versions = NUMERICS_VERSION, kernels.name, llguidance.get_version()
+    parts = versions, dtypes, tuple(vars(config).values()), weights.digest
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]

@@ -1,11 +1,12 @@
 """Between the protos and the engine's plain types."""
 
+import json
 import secrets
 from collections.abc import Iterator
 
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2 as pb
-from lockstep_generator.request import FinishReason, Request, Sampling, Token
+from lockstep_generator.request import Constraint, FinishReason, Request, Sampling, Token
 from lockstep_generator.scheduling.sequence import Update
 
 _REASONS = {
@@ -41,7 +42,15 @@ def read_request(message: pb.GenerateRequest) -> Request:
         cache_salt=message.cache_salt,
         resumed_ids=tuple(message.resume.output_ids),
         resumed_prompt_rows=message.resume.prompt_rows,
+        constraint=_read_constraint(message.constraint),
     )
+
+
+def _read_constraint(message: pb.Constraint) -> Constraint | None:
+    kind = message.WhichOneof("kind")
+    if kind == "choice":
+        return Constraint(kind, json.dumps(message.choice.texts[:], ensure_ascii=False))
+    return Constraint(kind, getattr(message, kind)) if kind else None
 
 
 def write_update(update: Update) -> Iterator[pb.GenerateResponse]:

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,12 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Constraint:
+    kind: Literal["json_schema", "regex", "grammar", "choice"]
+    text: str  # For a choice, a JSON array of strings.
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Request:
     cache_salt: str = ""
     resumed_ids: tuple[int, ...] = ()
     resumed_prompt_rows: int = 0
+    constraint: Constraint | None = None
 
 
 class Token(NamedTuple):

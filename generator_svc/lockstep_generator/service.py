@@ -100,7 +100,11 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
         # Before any field is copied. Clients match the words that refuse a long prompt.
         self._worker.engine.limits.check_prompt_length(len(message.prompt_ids))
         check_message_size(message.ByteSize(), self._settings)
-        sequence = self._worker.engine.accept(read_request(message))
+        request, accept = read_request(message), self._worker.engine.accept
+        # Compiling a grammar can take a second, which other streams should not feel.
+        sequence = (
+            await asyncio.to_thread(accept, request) if request.constraint else accept(request)
+        )
         with self._worker.running(sequence) as updates:
             logger.debug("request %.80r accepted", message.request_id)
             await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))

@@ -38,7 +38,9 @@ class Simulation:
         self._scripts, self._tokens = {}, {}
         scheduler = Scheduler(4096, 256, 256, prefix_cache=False)
         speculator = policy and Speculator(scheduler, self, policy, self if with_draft else None)
-        self._engine = Engine(Limits(2**20, (), 8192, 0, 0), scheduler, self, self, speculator)
+        self._engine = Engine(
+            Limits(2**20, (), 8192, 0, 0), scheduler, self, self, speculator, None
+        )
 
     def seconds_for(self, scripts):
         """To answer all of them, sent together."""
@@ -47,7 +49,7 @@ class Simulation:
             Request(tuple(script.prompt), max_tokens=len(script.answer), cache_salt=name)
             for name, script in self._scripts.items()
         ]
-        with mock.patch("time.perf_counter", lambda: self.now):
+        with mock.patch("time.perf_counter", side_effect=lambda: self.now):
             answers = run(self._engine, requests)
         assert [answer.ids for answer in answers] == [script.answer for script in scripts]
         return self.now - started

@@ -33,6 +33,11 @@ class Executor:
             request, shift = chunk.sequence.request, batch.add(chunk.sequence.seat, chunk.rows)
             sampling |= {at + shift: request.logprobs for at in chunk.sampling_rows}
             scoring |= {at + shift: request.prompt_logprobs or 0 for at in chunk.scoring_rows}
+        self._target.seating.bind(
+            (chunk.sequence.seat, chunk.end - 1, grammar.masks[: len(chunk.sampling_rows)])
+            for chunk in chunks
+            if (grammar := chunk.sequence.grammar)
+        )
         self._target.forward(batch)
 
         alternatives = [*sampling.values(), *scoring.values()]

@@ -118,6 +118,7 @@ class Seating:
             (seats.min_length, sequence.prompt_length + request.min_tokens),
             (seats.stop_count, len(sequence.stop_ids)),
             (seats.keep_processed, int(request.processed_logprobs)),
+            (seats.bound, int(sequence.grammar is not None)),
         ):
             table[seat].fill_(value)
         for table, values in (

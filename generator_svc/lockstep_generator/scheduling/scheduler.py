@@ -78,9 +78,14 @@ class Scheduler:
             sequence.ids.append(token.id)
             if not token.drafted or sequence.finish_reason:
                 break
-        if any(math.isnan(token.logprob) for token in scores + update.tokens):
+        try:
+            if any(math.isnan(token.logprob) for token in scores + update.tokens):
+                raise LockstepError("The model's logits are not finite.")
+            if sequence.grammar and samples and not sequence.finish_reason:
+                sequence.grammar.advance([token.id for token in update.tokens])
+        except LockstepError as error:
             self.remove(sequence)
-            return Update(sequence, error=LockstepError("The model's logits are not finite."))
+            return Update(sequence, error=error)
 
         sequence.scored += len(scores)
         sequence.guesses += min(chunk.guesses, len(update.tokens))

@@ -7,14 +7,15 @@ do, at least one more becomes known.
 from dataclasses import dataclass, field
 
 from lockstep.errors import LockstepError
+from lockstep_generator.grammar import Grammar
 from lockstep_generator.limits import Limits
 from lockstep_generator.request import FinishReason, Request, Token
 from lockstep_generator.scheduling.pages import PAGE_SIZE, Page, page_key, root_key
 
 
 class Sequence:
-    def __init__(self, request: Request, limits: Limits) -> None:
-        self.request = request
+    def __init__(self, request: Request, limits: Limits, grammar: Grammar | None = None) -> None:
+        self.request, self.grammar = request, grammar
         self.ids = [*request.prompt_ids, *request.resumed_ids]
         self.prompt_length = len(request.prompt_ids)
         self.max_length = self.prompt_length + limits.max_tokens(request)

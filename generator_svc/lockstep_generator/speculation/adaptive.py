@@ -9,7 +9,6 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from lockstep.settings import MAX_GUESSES
 from lockstep_generator.scheduling.sequence import Sequence, Update
 from lockstep_generator.speculation.estimates import Odds, PassCost
 from lockstep_generator.speculation.policy import Policy
@@ -51,6 +50,7 @@ class AdaptiveDepth(Policy):
         # Recent steps' tokens and time, each against what plain decoding would have had.
         self._yield = self._effort = 1.0
         self._token_seconds = self._plain_token_seconds = self._draft_share = 0.0
+        self._draft_backlog = 0.0  # The draft's work that a GPU still has to do in this step.
 
     def begin(self, runs: list[Run]) -> None:
         for run in runs:
@@ -59,8 +59,9 @@ class AdaptiveDepth(Policy):
         self._plain_token_seconds = self._target(len(runs)) / max(1, len(runs))
         self._token_seconds = self._plain_token_seconds * min(1.0, self._effort / self._yield)
         self._draft_share = self._draft(len(runs)) / max(1, len(runs))
+        self._draft_backlog = 0.0
 
-    def wants_lookup(self, run: Run, match_length: int, rows: int, behind: int | None) -> bool:
+    def rate_lookup(self, run: Run, match_length: int, rows: int, behind: int | None) -> float:
         kind = _match_class(match_length)
         overall = self._overall.by_match[kind].chance(match_length / (match_length + 4), 4)
         chance = self._records[run.chunk.sequence].by_match[kind].chance(overall, 4)
@@ -70,10 +71,10 @@ class AdaptiveDepth(Policy):
             # The draft reads the same earlier text, so it tends to be right where either would be.
             either = 1 - (1 - chance) * (1 - self._draft_chance(run))
             rival = max(0.0, self._gain(run, either, rows) - self._draft_share)
-        if gain <= rival:
-            return False
-        run.chance *= chance
-        return True
+        return chance if gain > rival else 0.0
+
+    def rate_forced(self, run: Run, rows: int) -> float:
+        return float(self._gain(run, 1.0, rows) > 0)
 
     def wants_draft(self, behind: dict[Run, int], rows: int) -> list[Run]:
         gains: dict[Run, float] = {}
@@ -84,21 +85,22 @@ class AdaptiveDepth(Policy):
                 gains[run] = gain
         return list(gains) if gains and sum(gains.values()) > self._draft(len(gains)) else []
 
-    def wants_checked(self, run: Run, guess: Guess, rows: int) -> bool:
+    def rate_drafted(self, run: Run, guess: Guess, rows: int) -> float:
         chance = self._draft_chance(run)
         if guess.lead is not None:
             # The prior has the draft's share of misses fall off with its lead.
             prior = chance ** (4 * math.exp(-guess.lead / 1.2) + 0.1) if guess.lead >= 0 else 0.0
             chance = self._overall.by_lead[_lead_class(guess.lead)].chance(prior, 8)
-        gain = self._gain(run, chance, rows)
-        run.chance *= chance
-        return gain > 0
+        return chance if self._gain(run, chance, rows) > 0 else 0.0
 
-    def timed_draft(self, rows: int, seconds: float) -> None:
-        self._draft.record(rows, seconds)
+    def timed_draft(self, rows: int, seconds: float, waited: bool) -> None:
+        if waited:
+            self._draft.record(rows, seconds)
+        else:
+            self._draft_backlog += max(0.0, self._draft(rows) - seconds)
 
     def learn(self, outcomes: dict[Run, Update], rows: int, seconds: float) -> None:
-        self._target.record(rows, seconds)
+        self._target.record(rows, seconds - self._draft_backlog)
         if not outcomes:
             return
         self._overall.fade(_FADE_OVERALL)
@@ -124,8 +126,6 @@ class AdaptiveDepth(Policy):
 
     def _gain(self, run: Run, chance: float, rows: int) -> float:
         """Seconds saved by having the target check one more guess, which has this chance."""
-        if len(run.guesses) >= MAX_GUESSES:
-            return -math.inf
         return run.chance * chance * self._token_seconds - self._target.of_next_row(rows)
 
     def _worth_catching_up(self, run: Run, behind: int) -> bool:

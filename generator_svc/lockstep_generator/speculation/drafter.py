@@ -1,6 +1,7 @@
 """Guesses with a small model, which samples with the request's own settings and noise."""
 
 from lockstep_generator.execution.runner import Batch, ModelRunner
+from lockstep_generator.execution.transfer import download
 from lockstep_generator.scheduling.pages import PAGE_SIZE
 from lockstep_generator.scheduling.sequence import Sequence
 from lockstep_generator.speculation.run import Guess, Run
@@ -11,8 +12,6 @@ class Drafter:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
-        # Elsewhere, reading a guess would make the host wait for the device.
-        self._reads_guesses = runner.kernels.device.type == "cpu"
 
     def reaches(self, run: Run) -> bool:
         return run.end <= self.runner.max_length
@@ -37,12 +36,19 @@ class Drafter:
             # values before it reads any.
             for page in sequence.pages[: min(sequence.drafted, len(sequence.ids)) // PAGE_SIZE]:
                 page.drafted = True
+        masks = [
+            (run.chunk.sequence.seat, run.end - 1, grammar.masks[-1:])
+            for run in last_rows
+            if (grammar := run.chunk.sequence.grammar)
+        ]
+        self.runner.seating.bind(masks)
         self.runner.forward(batch)
 
         guesses: list[Guess] = []
         for ids, leads in self.runner.extend(list(last_rows.values())):
-            if self._reads_guesses:
-                pairs = zip(ids.tolist(), leads.tolist(), strict=True)
+            # Reading guesses makes the host wait for a GPU, so only a grammar is reason enough.
+            if ids.is_cpu or masks:
+                pairs = zip(*(each.tolist() for each in download(ids, leads)), strict=True)
                 guesses += [Guess(token, True, lead) for token, lead in pairs]
             else:
                 guesses += [Guess(None, True)] * len(ids)

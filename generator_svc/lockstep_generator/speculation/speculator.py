@@ -1,9 +1,10 @@
-"""Lengthens a step's chunks with guesses, from lookup and from the draft, as the policy says."""
+"""Lengthens a step's chunks with guesses, from grammar, lookup and draft, as the policy says."""
 
 import logging
 import time
 from weakref import WeakKeyDictionary
 
+from lockstep.settings import MAX_GUESSES
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
@@ -37,7 +38,7 @@ class Speculator:
             lookup.extend(run.chunk.sequence.ids[len(lookup) :])
         while growing:
             for run in growing:
-                self._look_up(run)
+                self._guess_for_free(run)
             growing = self._draft(growing)
         for run in self._runs:
             self._lookups[run.chunk.sequence].truncate(run.chunk.end)
@@ -49,17 +50,23 @@ class Speculator:
         self._policy.learn(outcomes, rows, seconds)
         self._runs = []
 
-    def _look_up(self, run: Run) -> None:
-        """Take lookup's guesses for as long as they are wanted."""
-        lookup = self._lookups[run.chunk.sequence]
-        # It falls behind, and so stops, at a guess that stays on the device.
-        while len(lookup) == run.end and self._is_open(run) and (match := lookup.find()):
-            token = lookup.token(match)
-            run.offers[len(run.guesses)] = match.length, token
-            rows, behind = self._scheduler.planned_rows, self._behind(run)
-            if not self._policy.wants_lookup(run, match.length, rows, behind):
+    def _guess_for_free(self, run: Run) -> None:
+        """Take the tokens that the grammar forces or lookup offers, as long as they are wanted."""
+        sequence = run.chunk.sequence
+        lookup = self._lookups[sequence]
+        # Lookup falls behind, and so this stops, at a guess that stays on the device.
+        while len(lookup) == run.end and self._is_open(run):
+            rows = self._scheduler.planned_rows
+            if sequence.grammar and (token := sequence.grammar.forced()) is not None:
+                chance = self._policy.rate_forced(run, rows)
+            elif match := lookup.find():
+                token = lookup.token(match)
+                run.offers[len(run.guesses)] = match.length, token
+                chance = self._policy.rate_lookup(run, match.length, rows, self._behind(run))
+            else:
                 return
-            self._add(run, Guess(token, from_draft=False), checked=True)
+            if not (chance and self._check(run, Guess(token, from_draft=False), chance)):
+                return
 
     def _draft(self, runs: list[Run]) -> list[Run]:
         """Give one more guess to the runs that want it, and return those that may go on."""
@@ -74,24 +81,34 @@ class Speculator:
             logger.exception("the draft failed; the target carries on without it")
             self._drafter = None
             return []
-        self._policy.timed_draft(rows, time.perf_counter() - started)
+        waited = any(guess.token is not None for guess in guesses.values())
+        self._policy.timed_draft(rows, time.perf_counter() - started, waited)
+        growing = []
         for run, guess in guesses.items():
-            wanted = self._policy.wants_checked(run, guess, self._scheduler.planned_rows)
-            self._add(run, guess, wanted and self._is_open(run))
-        return [run for run in guesses if run.chunk.guesses == len(run.guesses)]
+            chance = self._policy.rate_drafted(run, guess, self._scheduler.planned_rows)
+            if chance and self._is_open(run) and self._check(run, guess, chance):
+                growing.append(run)
+            else:
+                run.guesses.append(guess)  # The policy still learns whether it was right.
+        return growing
 
-    def _add(self, run: Run, guess: Guess, checked: bool) -> None:
+    def _check(self, run: Run, guess: Guess, chance: float) -> bool:
+        """Add a guess to the target's pass, unless nothing could follow it."""
         sequence, known = run.chunk.sequence, () if guess.token is None else (guess.token,)
-        if checked:
-            if self._scheduler.add_guess(run.chunk) or not guess.from_draft:
-                self._seating.stage(sequence, run.end, known)
-            self._lookups[sequence].extend(known)
+        for token in known:
+            if token in sequence.stop_ids or (
+                sequence.grammar and not sequence.grammar.guess(token)
+            ):
+                return False
+        if self._scheduler.add_guess(run.chunk) or not guess.from_draft:
+            self._seating.stage(sequence, run.end, known)
+        self._lookups[sequence].extend(known)
         run.guesses.append(guess)
+        run.chance *= chance
+        return True
 
     def _is_open(self, run: Run) -> bool:
-        """Whether there is room, and use, for another guess."""
-        ended = bool(run.guesses) and run.guesses[-1].token in run.chunk.sequence.stop_ids
-        return not ended and self._scheduler.has_room_for_guess(run.chunk)
+        return len(run.guesses) < MAX_GUESSES and self._scheduler.has_room_for_guess(run.chunk)
 
     def _behind(self, run: Run) -> int | None:
         if self._drafter is None or not self._drafter.reaches(run):
