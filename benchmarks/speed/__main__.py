@@ -34,7 +34,7 @@ from lockstep_generator.models.config import read_config
 from tests.support.models import edit_weights
 from tests.support.stack import serve
 
-RACES = ("greedy", "sampled", "edits", "crowd", "prefill", "context")
+RACES = ("greedy", "sampled", "edits", "crowd", "prefill", "context", "schema")
 WORKS = (*RACES, "overhead", "useless", "sampler", "gateway", "footprint")
 KV_CACHE_TOKENS = 8192  # So that all contenders fit in memory together.
 
@@ -74,6 +74,7 @@ class Bench:
                 "crowd": races.crowd,
                 "prefill": lambda: races.prefill(ceilings, in_layers),
                 "context": races.long_context,
+                "schema": races.schema,
             }
             for work in works:
                 steps[work]()

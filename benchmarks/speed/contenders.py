@@ -18,6 +18,7 @@ class Job:
     temperature: float = 0.0
     seed: int = 0
     cache: str | None = None  # Jobs with the same name may reuse each other's prefix.
+    schema: dict | None = None
 
 
 @dataclass
@@ -61,6 +62,8 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        if job.schema:
+            body["structured_outputs"] = {"json": job.schema}
         timing, count = Timing(), 0
         with self._http.stream("POST", "/v1/completions", json=body) as reply:
             for line in reply.raise_for_status().iter_lines():

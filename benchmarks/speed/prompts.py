@@ -54,6 +54,22 @@ included in the report. Lunch will be provided afterwards, and the minutes will 
 everyone on the following day.""",
 ]
 
+RECORDS = [
+    f"Describe {it} as JSON with the keys name, summary, three facts and difficulty."
+    for it in ("a board game", "a mountain", "a programming language", "a soup", "a dance")
+]
+RECORD_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string"},
+        "summary": {"type": "string"},
+        "facts": {"type": "array", "items": {"type": "string"}, "minItems": 3, "maxItems": 3},
+        "difficulty": {"enum": ["low", "medium", "high"]},
+    },
+    "required": ["name", "summary", "facts", "difficulty"],
+    "additionalProperties": False,
+}
+
 _TOPICS = (
     "tides, bread, chess, volcanoes, compound interest, honey bees, recursion, the violin, "
     "vaccines, glaciers, the printing press, prime numbers, sleep, bridges, inflation, rainbows"

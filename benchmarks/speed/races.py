@@ -3,6 +3,7 @@
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from benchmarks.speed import prompts
 from benchmarks.speed.contenders import Job, Server
@@ -82,6 +83,18 @@ class Races:
         timings = take_turns([Job(ids, 48, cache=cache)] * self._rounds, self._contenders)
         rates = {name: [it.decoding_rate for it in them] for name, them in timings.items()}
         self._report("decoding at 4,096 tokens of context", rates)
+
+    def schema(self):
+        """The same questions, answered freely and under a schema."""
+        for name in (AUTO, OFF):
+            free = self._contenders[name]
+            turns = {
+                "bound": lambda job, free=free: free(replace(job, schema=prompts.RECORD_SCHEMA)),
+                "free": free,
+            }
+            timings = take_turns(self.jobs(prompts.RECORDS), turns).values()
+            rates = ([it.decoding_rate for it in them] for them in timings)
+            self._table.add("decoding under a JSON schema", f"{name} ÷ free", ratios(*rates))
 
     def useless_draft(self):
         timings = take_turns(self.jobs(prompts.OPEN_ENDED[: self._rounds]), self._contenders)

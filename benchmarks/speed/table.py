@@ -17,7 +17,11 @@ def take_turns(jobs, contenders):
 
 def spread(values, digits=3):
     def show(value):
-        return f"{value:,.0f}" if value >= 10**digits else f"{value:#.{digits}g}".rstrip(".")
+        return (
+            f"{value:,.0f}"
+            if isinstance(value, int) or value >= 10**digits
+            else f"{value:#.{digits}g}".rstrip(".")
+        )
 
     middle = show(statistics.median(values))
     return middle if len(values) == 1 else f"{middle} ({show(min(values))}–{show(max(values))})"

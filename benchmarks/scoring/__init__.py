@@ -1,0 +1,1 @@
+"""`make bench-scoring`: lm-evaluation-harness on Lockstep and on its own `hf` backend."""
