@@ -108,6 +108,12 @@ class Settings:
     trust_message_tokens: bool = _flag(
         False, _switch, _TOKENIZER, "read a special token's text in a chat message as that token"
     )
+    tool_format: str = _flag(
+        "auto",
+        _one_of("auto", "hermes", "llama3", "mistral", "mistral-args"),
+        _TOKENIZER,
+        "how calls are written: auto (as the template does), hermes, llama3, mistral, mistral-args",
+    )
     max_stop_strings: int = _flag(32, _count, _TOKENIZER, "the most stop strings in a request")
     max_stop_length: int = _flag(1024, _count, _TOKENIZER, "the most characters in a stop string")
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blockstep/v1/tokenizer.proto\x12\x0blockstep.v1\" \n\x1eTokenizerServiceGetInfoRequest\"\xc8\x02\n\x1fTokenizerServiceGetInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fvocabulary_hash\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\rchat_template\x18\x05 \x01(\tH\x00\x88\x01\x01\x12W\n\x0especial_tokens\x18\x06 \x03(\x0b\x32?.lockstep.v1.TokenizerServiceGetInfoResponse.SpecialTokensEntry\x12\x17\n\x0ftokenizer_class\x18\x07 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_chat_template\"\xb4\x01\n\rEncodeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.lockstep.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12return_token_names\x18\x04 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\tB\x07\n\x05inputB\x15\n\x13_add_special_tokens\"\xae\x01\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.lockstep.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x1c\n\x14template_kwargs_json\x18\x04 \x01(\tB\x18\n\x16_add_generation_prompt\"H\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x07\n\x05_name\"_\n\x0e\x45ncodeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0f\n\x07offsets\x18\x02 \x03(\r\x12\x11\n\x04text\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0btoken_names\x18\x04 \x03(\tB\x07\n\x05_text\"9\n\rDecodeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\x1e\n\x0e\x44\x65\x63odeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xa0\x01\n\x11\x44\x65tokenizeRequest\x12\x1f\n\x04open\x18\x01 \x01(\x0b\x32\x11.lockstep.v1.Open\x12%\n\x0bprompt_rows\x18\x02 \x03(\x0b\x32\x10.lockstep.v1.Row\x12\x1e\n\x04rows\x18\x03 \x03(\x0b\x32\x10.lockstep.v1.Row\x12#\n\x06\x65nding\x18\x04 \x01(\x0e\x32\x13.lockstep.v1.Ending\"\xff\x01\n\x04Open\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x18\n\x0bprompt_text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\x0eprompt_offsets\x18\x03 \x03(\r\x12\x0c\n\x04\x65\x63ho\x18\x04 \x01(\x08\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\"\n\x1ainclude_stop_str_in_output\x18\x06 \x01(\x08\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12 \n\x13skip_special_tokens\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\tB\x0e\n\x0c_prompt_textB\x16\n\x14_skip_special_tokens\"\"\n\x03Row\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\"\xb7\x01\n\x12\x44\x65tokenizeResponse\x12\x18\n\x0bprompt_text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12)\n\rprompt_pieces\x18\x02 \x03(\x0b\x32\x12.lockstep.v1.Piece\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\"\n\x06pieces\x18\x04 \x03(\x0b\x32\x12.lockstep.v1.Piece\x12\x11\n\x04stop\x18\x05 \x01(\tH\x01\x88\x01\x01\x42\x0e\n\x0c_prompt_textB\x07\n\x05_stop\"l\n\x05Piece\x12\n\n\x02id\x18\x01 \x01(\r\x12\x10\n\x08spelling\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\r\x12\x15\n\rtop_spellings\x18\x05 \x03(\t\x12\x10\n\x08top_data\x18\x06 \x03(\x0c*J\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x11\n\rENDING_LENGTH\x10\x01\x12\x15\n\x11\x45NDING_STOP_TOKEN\x10\x02\x32\xd1\x02\n\x10TokenizerService\x12\x64\n\x07GetInfo\x12+.lockstep.v1.TokenizerServiceGetInfoRequest\x1a,.lockstep.v1.TokenizerServiceGetInfoResponse\x12\x41\n\x06\x45ncode\x12\x1a.lockstep.v1.EncodeRequest\x1a\x1b.lockstep.v1.EncodeResponse\x12\x41\n\x06\x44\x65\x63ode\x12\x1a.lockstep.v1.DecodeRequest\x1a\x1b.lockstep.v1.DecodeResponse\x12Q\n\nDetokenize\x12\x1e.lockstep.v1.DetokenizeRequest\x1a\x1f.lockstep.v1.DetokenizeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blockstep/v1/tokenizer.proto\x12\x0blockstep.v1\" \n\x1eTokenizerServiceGetInfoRequest\"\xc8\x02\n\x1fTokenizerServiceGetInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fvocabulary_hash\x18\x03 \x01(\t\x12\x12\n\nvocab_size\x18\x04 \x01(\r\x12\x1a\n\rchat_template\x18\x05 \x01(\tH\x00\x88\x01\x01\x12W\n\x0especial_tokens\x18\x06 \x03(\x0b\x32?.lockstep.v1.TokenizerServiceGetInfoResponse.SpecialTokensEntry\x12\x17\n\x0ftokenizer_class\x18\x07 \x01(\t\x1a\x34\n\x12SpecialTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x10\n\x0e_chat_template\"\xb4\x01\n\rEncodeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.lockstep.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12return_token_names\x18\x04 \x01(\x08\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\tB\x07\n\x05inputB\x15\n\x13_add_special_tokens\"\xe7\x02\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.lockstep.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08\x12\x1c\n\x14template_kwargs_json\x18\x04 \x01(\t\x12 \n\x05tools\x18\x05 \x03(\x0b\x32\x11.lockstep.v1.Tool\x12,\n\x0btool_choice\x18\x06 \x01(\x0e\x32\x17.lockstep.v1.ToolChoice\x12\x11\n\ttool_name\x18\x07 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x1a\n\x12\x61nswer_schema_json\x18\t \x01(\tB\x18\n\x16_add_generation_promptB\x16\n\x14_parallel_tool_calls\"R\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x17\n\x0fparameters_json\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\xd5\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\x04name\x18\x03 \x01(\tH\x00\x88\x01\x01\x12)\n\ntool_calls\x18\x04 \x03(\x0b\x32\x15.lockstep.v1.ToolCall\x12\x19\n\x0ctool_call_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x1e\n\x11reasoning_content\x18\x06 \x01(\tH\x02\x88\x01\x01\x42\x07\n\x05_nameB\x0f\n\r_tool_call_idB\x14\n\x12_reasoning_content\"F\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x01(\r\"\x86\x01\n\x07Reading\x12\'\n\x08thinking\x18\x01 \x01(\x0e\x32\x15.lockstep.v1.Thinking\x12\x12\n\ntool_names\x18\x02 \x03(\t\x12\x13\n\x0bsingle_call\x18\x03 \x01(\x08\x12\x13\n\x0bjson_answer\x18\x04 \x01(\x08\x12\x14\n\x0c\x63\x61ll_id_salt\x18\x05 \x01(\t\"\x97\x01\n\x0e\x45ncodeResponse\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x0f\n\x07offsets\x18\x02 \x03(\r\x12\x11\n\x04text\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0btoken_names\x18\x04 \x03(\t\x12%\n\x07reading\x18\x05 \x01(\x0b\x32\x14.lockstep.v1.Reading\x12\x0f\n\x07grammar\x18\x06 \x01(\tB\x07\n\x05_text\"9\n\rDecodeRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\x1e\n\x0e\x44\x65\x63odeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\xa0\x01\n\x11\x44\x65tokenizeRequest\x12\x1f\n\x04open\x18\x01 \x01(\x0b\x32\x11.lockstep.v1.Open\x12%\n\x0bprompt_rows\x18\x02 \x03(\x0b\x32\x10.lockstep.v1.Row\x12\x1e\n\x04rows\x18\x03 \x03(\x0b\x32\x10.lockstep.v1.Row\x12#\n\x06\x65nding\x18\x04 \x01(\x0e\x32\x13.lockstep.v1.Ending\"\xa6\x02\n\x04Open\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\x18\n\x0bprompt_text\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x16\n\x0eprompt_offsets\x18\x03 \x03(\r\x12\x0c\n\x04\x65\x63ho\x18\x04 \x01(\x08\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\"\n\x1ainclude_stop_str_in_output\x18\x06 \x01(\x08\x12\x12\n\nmin_tokens\x18\x07 \x01(\r\x12 \n\x13skip_special_tokens\x18\x08 \x01(\x08H\x01\x88\x01\x01\x12\x13\n\x0b\x66ingerprint\x18\t \x01(\t\x12%\n\x07reading\x18\n \x01(\x0b\x32\x14.lockstep.v1.ReadingB\x0e\n\x0c_prompt_textB\x16\n\x14_skip_special_tokens\"\"\n\x03Row\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07top_ids\x18\x02 \x03(\r\"\xe1\x01\n\x12\x44\x65tokenizeResponse\x12\x18\n\x0bprompt_text\x18\x01 \x01(\tH\x00\x88\x01\x01\x12)\n\rprompt_pieces\x18\x02 \x03(\x0b\x32\x12.lockstep.v1.Piece\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\"\n\x06pieces\x18\x04 \x03(\x0b\x32\x12.lockstep.v1.Piece\x12\x11\n\x04stop\x18\x05 \x01(\tH\x01\x88\x01\x01\x12(\n\x05\x64\x65lta\x18\x06 \x01(\x0b\x32\x19.lockstep.v1.MessageDeltaB\x0e\n\x0c_prompt_textB\x07\n\x05_stop\"p\n\x0cMessageDelta\x12\x0f\n\x07\x63ontent\x18\x01 \x01(\t\x12\x11\n\treasoning\x18\x02 \x01(\t\x12$\n\x05\x63\x61lls\x18\x03 \x03(\x0b\x32\x15.lockstep.v1.ToolCall\x12\x16\n\x0e\x63\x61lls_complete\x18\x04 \x01(\x08\"l\n\x05Piece\x12\n\n\x02id\x18\x01 \x01(\r\x12\x10\n\x08spelling\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06offset\x18\x04 \x01(\r\x12\x15\n\rtop_spellings\x18\x05 \x03(\t\x12\x10\n\x08top_data\x18\x06 \x03(\x0c*Y\n\nToolChoice\x12\x1b\n\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n\x14TOOL_CHOICE_REQUIRED\x10\x02*N\n\x08Thinking\x12\x18\n\x14THINKING_UNSPECIFIED\x10\x00\x12\x15\n\x11THINKING_POSSIBLE\x10\x01\x12\x11\n\rTHINKING_OPEN\x10\x02*J\n\x06\x45nding\x12\x16\n\x12\x45NDING_UNSPECIFIED\x10\x00\x12\x11\n\rENDING_LENGTH\x10\x01\x12\x15\n\x11\x45NDING_STOP_TOKEN\x10\x02\x32\xd1\x02\n\x10TokenizerService\x12\x64\n\x07GetInfo\x12+.lockstep.v1.TokenizerServiceGetInfoRequest\x1a,.lockstep.v1.TokenizerServiceGetInfoResponse\x12\x41\n\x06\x45ncode\x12\x1a.lockstep.v1.EncodeRequest\x1a\x1b.lockstep.v1.EncodeResponse\x12\x41\n\x06\x44\x65\x63ode\x12\x1a.lockstep.v1.DecodeRequest\x1a\x1b.lockstep.v1.DecodeResponse\x12Q\n\nDetokenize\x12\x1e.lockstep.v1.DetokenizeRequest\x1a\x1f.lockstep.v1.DetokenizeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TOKENIZERSERVICEGETINFORESPONSE_SPECIALTOKENSENTRY']._loaded_options = None
   _globals['_TOKENIZERSERVICEGETINFORESPONSE_SPECIALTOKENSENTRY']._serialized_options = b'8\001'
-  _globals['_ENDING']._serialized_start=1784
-  _globals['_ENDING']._serialized_end=1858
+  _globals['_TOOLCHOICE']._serialized_start=2656
+  _globals['_TOOLCHOICE']._serialized_end=2745
+  _globals['_THINKING']._serialized_start=2747
+  _globals['_THINKING']._serialized_end=2825
+  _globals['_ENDING']._serialized_start=2827
+  _globals['_ENDING']._serialized_end=2901
   _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_start=44
   _globals['_TOKENIZERSERVICEGETINFOREQUEST']._serialized_end=76
   _globals['_TOKENIZERSERVICEGETINFORESPONSE']._serialized_start=79
@@ -44,25 +48,33 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEREQUEST']._serialized_start=410
   _globals['_ENCODEREQUEST']._serialized_end=590
   _globals['_CHAT']._serialized_start=593
-  _globals['_CHAT']._serialized_end=767
-  _globals['_CHATMESSAGE']._serialized_start=769
-  _globals['_CHATMESSAGE']._serialized_end=841
-  _globals['_ENCODERESPONSE']._serialized_start=843
-  _globals['_ENCODERESPONSE']._serialized_end=938
-  _globals['_DECODEREQUEST']._serialized_start=940
-  _globals['_DECODEREQUEST']._serialized_end=997
-  _globals['_DECODERESPONSE']._serialized_start=999
-  _globals['_DECODERESPONSE']._serialized_end=1029
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1032
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1192
-  _globals['_OPEN']._serialized_start=1195
-  _globals['_OPEN']._serialized_end=1450
-  _globals['_ROW']._serialized_start=1452
-  _globals['_ROW']._serialized_end=1486
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1489
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1672
-  _globals['_PIECE']._serialized_start=1674
-  _globals['_PIECE']._serialized_end=1782
-  _globals['_TOKENIZERSERVICE']._serialized_start=1861
-  _globals['_TOKENIZERSERVICE']._serialized_end=2198
+  _globals['_CHAT']._serialized_end=952
+  _globals['_TOOL']._serialized_start=954
+  _globals['_TOOL']._serialized_end=1036
+  _globals['_CHATMESSAGE']._serialized_start=1039
+  _globals['_CHATMESSAGE']._serialized_end=1252
+  _globals['_TOOLCALL']._serialized_start=1254
+  _globals['_TOOLCALL']._serialized_end=1324
+  _globals['_READING']._serialized_start=1327
+  _globals['_READING']._serialized_end=1461
+  _globals['_ENCODERESPONSE']._serialized_start=1464
+  _globals['_ENCODERESPONSE']._serialized_end=1615
+  _globals['_DECODEREQUEST']._serialized_start=1617
+  _globals['_DECODEREQUEST']._serialized_end=1674
+  _globals['_DECODERESPONSE']._serialized_start=1676
+  _globals['_DECODERESPONSE']._serialized_end=1706
+  _globals['_DETOKENIZEREQUEST']._serialized_start=1709
+  _globals['_DETOKENIZEREQUEST']._serialized_end=1869
+  _globals['_OPEN']._serialized_start=1872
+  _globals['_OPEN']._serialized_end=2166
+  _globals['_ROW']._serialized_start=2168
+  _globals['_ROW']._serialized_end=2202
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2205
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2430
+  _globals['_MESSAGEDELTA']._serialized_start=2432
+  _globals['_MESSAGEDELTA']._serialized_end=2544
+  _globals['_PIECE']._serialized_start=2546
+  _globals['_PIECE']._serialized_end=2654
+  _globals['_TOKENIZERSERVICE']._serialized_start=2904
+  _globals['_TOKENIZERSERVICE']._serialized_end=3241
 # @@protoc_insertion_point(module_scope)

@@ -1,8 +1,6 @@
 """Chat messages into the text of a prompt."""
 
-import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
@@ -14,14 +12,15 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from lockstep.errors import InvalidRequestError
 from lockstep.hub import first_line
-from lockstep.limits import is_deeper, over_limit
 from lockstep.settings import Settings
 from lockstep.startup import StartupError
+from lockstep_tokenizer.conversation import KWARGS, Chat
 from lockstep_tokenizer.special_text import SpecialText
+from lockstep_tokenizer.tools.dialect import Json, find_dialect
+from lockstep_tokenizer.tools.prompting import arrange
 
 # With the real date, an answer could not be replayed tomorrow.
 FIXED_NOW = "2026-01-01"
-_KWARGS = "chat_template_kwargs"
 _RESERVED = (
     "messages",
     "tools",
@@ -35,20 +34,13 @@ _OPEN_END = "7465839201 "
 _MAX_QUOTE = 300
 
 
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    kwargs_json: str = ""
-
-
 class ChatTemplate:
     def __init__(
         self,
         source: str,
         special_tokens: Mapping[str, str],
         special_text: SpecialText,
+        added_tokens: Mapping[str, int],
         settings: Settings,
     ) -> None:
         try:
@@ -61,8 +53,8 @@ class ChatTemplate:
         self._special_tokens = dict(special_tokens)
         self._special_text = special_text
         self._trust_messages = settings.trust_message_tokens
-        self._max_depth = settings.max_json_depth
         self._reserved = {*_RESERVED, *special_tokens, *self._template.globals}
+        self.dialect = find_dialect(source, self._run, added_tokens, settings.tool_format)
 
     def render(self, chat: Chat) -> list[str]:
         """The prompt as [text, special token, text, ..., text]."""
@@ -73,30 +65,42 @@ class ChatTemplate:
                 "continue_final_message and add_generation_prompt cannot both be true.",
                 "continue_final_message",
             )
+        if reserved := sorted(self._reserved.intersection(chat.kwargs)):
+            raise InvalidRequestError(f"{KWARGS} cannot set {', '.join(reserved)}.", KWARGS)
         messages = [self._guard_message(message) for message in chat.messages]
-        kwargs = self._read_kwargs(chat.kwargs_json)
         if chat.continue_final_message:
             *earlier, last = messages
             messages = [*earlier, {**last, "content": last["content"] + _OPEN_END}]
+        messages, tools = arrange(self.dialect, messages, self._guard(chat.tools))
+        rendered = self._run(messages, tools, self._guard(chat.kwargs), chat.add_generation_prompt)
+        if chat.continue_final_message:
+            rendered = _cut_at_open_end(rendered)
+        return self._special_text.split(rendered)
+
+    def _run(
+        self,
+        messages: list[Json],
+        tools: list[Json] | None,
+        kwargs: Json | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        kwargs = kwargs or {}
         variables = {
-            "tools": None,
+            "tools": tools,
             "documents": None,
             **kwargs,
             **self._special_tokens,
             "messages": messages,
-            "add_generation_prompt": chat.add_generation_prompt,
+            "add_generation_prompt": add_generation_prompt,
             "strftime_now": _read_now(kwargs).strftime,
         }
         try:
-            rendered = self._template.render(variables)
+            return self._template.render(variables)
         except Exception as error:  # A template is a program, and can fail in any way.
             cause = self._special_text.restore(first_line(error))[:_MAX_QUOTE]
             raise InvalidRequestError(
                 f"The chat template refused these messages: {cause}.", "messages"
             ) from error
-        if chat.continue_final_message:
-            rendered = _cut_at_open_end(rendered)
-        return self._special_text.split(rendered)
 
     def _guard(self, value: Any) -> Any:
         return value if self._trust_messages else self._special_text.hide(value)
@@ -107,31 +111,13 @@ class ChatTemplate:
         hidden: dict[str, Any] = self._special_text.hide(message)
         return hidden | {"content": self._special_text.hide_ending(hidden["content"])}
 
-    def _read_kwargs(self, kwargs_json: str) -> dict[str, Any]:
-        try:
-            kwargs = self._guard(json.loads(kwargs_json or "{}"))
-            # An escape can spell a lone surrogate, which no tokenizer takes.
-            json.dumps(kwargs, ensure_ascii=False).encode()
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequestError(
-                f"{_KWARGS} is not valid JSON text ({first_line(error)}).", _KWARGS
-            ) from error
-        if not isinstance(kwargs, dict):
-            raise InvalidRequestError(f"{_KWARGS} must be a JSON object.", _KWARGS)
-        if is_deeper(kwargs, self._max_depth):
-            found = f"{_KWARGS} is nested too deeply"
-            raise InvalidRequestError(over_limit(found, "max_json_depth", self._max_depth), _KWARGS)
-        if reserved := sorted(self._reserved.intersection(kwargs)):
-            raise InvalidRequestError(f"{_KWARGS} cannot set {', '.join(reserved)}.", _KWARGS)
-        return kwargs
-
 
 def _read_now(kwargs: Mapping[str, Any]) -> datetime:
     try:
         return datetime.fromisoformat(kwargs.get("now", FIXED_NOW))
     except (TypeError, ValueError) as error:
         raise InvalidRequestError(
-            f"{_KWARGS}.now must be an ISO 8601 date, such as {FIXED_NOW}.", _KWARGS
+            f"{KWARGS}.now must be an ISO 8601 date, such as {FIXED_NOW}.", KWARGS
         ) from error
 
 

@@ -49,14 +49,16 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
 
     source = _template_source(settings.chat_template, loaded.chat_template)
     roles = {role: it for role, it in loaded.special_tokens_map.items() if isinstance(it, str)}
-    decisive = json.dumps([source, roles, settings.trust_message_tokens, FIXED_NOW], sort_keys=True)
+    flags = [settings.trust_message_tokens, settings.tool_format]
+    decisive = json.dumps([source, roles, *flags, FIXED_NOW], sort_keys=True)
     fingerprint = hashlib.sha256((tokenizer.to_str() + decisive).encode()).hexdigest()[:16]
 
     vocabulary = Vocabulary(tokenizer)
     template = None
     if source is not None:
         special_text = SpecialText(data.decode() for data in vocabulary.data_of(vocabulary.special))
-        template = ChatTemplate(source, roles, special_text, settings)
+        added = {it.content: at for at, it in tokenizer.get_added_tokens_decoder().items()}
+        template = ChatTemplate(source, roles, special_text, added, settings)
     return LoadedTokenizer(
         vocabulary=vocabulary,
         encoder=Encoder(tokenizer, vocabulary),

@@ -10,9 +10,10 @@ from lockstep.limits import check_message_size
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1 import tokenizer_pb2_grpc as rpc
-from lockstep_tokenizer.chat import Chat
+from lockstep_tokenizer.conversation import read_chat
 from lockstep_tokenizer.loading import LoadedTokenizer, load_tokenizer
 from lockstep_tokenizer.stream import Stream
+from lockstep_tokenizer.tools.planning import plan_reply
 from lockstep_tokenizer.workers import Workers
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name
@@ -86,7 +87,7 @@ class TokenizerService(rpc.TokenizerServiceServicer):
 
     def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
         encoder, template = self._tokenizer.encoder, self._tokenizer.template
-        text = None
+        text, reading, grammar = None, None, ""
         if request.HasField("text"):
             adds = request.add_special_tokens or not request.HasField("add_special_tokens")
             ids, offsets = encoder.encode(request.text, adds)
@@ -99,20 +100,12 @@ class TokenizerService(rpc.TokenizerServiceServicer):
                 "messages",
             )
         else:
-            parts = template.render(_read_chat(request.chat))
+            chat = read_chat(request.chat, self._settings.max_json_depth)
+            parts = template.render(chat)
             text = "".join(parts)
+            reading, grammar = plan_reply(template.dialect, chat, text)
             ids, offsets = encoder.encode_chat(parts, request.add_special_tokens)
         names = encoder.names(ids) if request.return_token_names else ()
-        return pb.EncodeResponse(ids=ids, offsets=offsets, text=text, token_names=names)
-
-
-def _read_chat(chat: pb.Chat) -> Chat:
-    messages = [
-        {"role": message.role, "content": message.content}
-        | ({"name": message.name} if message.HasField("name") else {})
-        for message in chat.messages
-    ]
-    prompts = not chat.continue_final_message
-    if chat.HasField("add_generation_prompt"):
-        prompts = chat.add_generation_prompt
-    return Chat(messages, prompts, chat.continue_final_message, chat.template_kwargs_json)
+        return pb.EncodeResponse(
+            ids=ids, offsets=offsets, text=text, token_names=names, reading=reading, grammar=grammar
+        )

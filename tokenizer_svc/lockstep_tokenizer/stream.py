@@ -12,6 +12,7 @@ from lockstep_tokenizer.loading import LoadedTokenizer
 from lockstep_tokenizer.piece import Piece
 from lockstep_tokenizer.prompt import Prompt
 from lockstep_tokenizer.stops import check_stops
+from lockstep_tokenizer.tools.reader import Reader
 
 
 class Stream:
@@ -37,6 +38,11 @@ class Stream:
         )
         self._completion = Completion(vocabulary, self._prompt.characters, options)
         self._opened = self._generating = False
+        self._reader = None
+        if opening.HasField("reading"):
+            if tokenizer.template is None:
+                raise InvalidRequestError("reading needs a model with a chat template.", "reading")
+            self._reader = Reader(tokenizer.template.dialect, vocabulary, opening, skips)
 
     @property
     def finished(self) -> bool:
@@ -58,6 +64,8 @@ class Stream:
         self._generate(request)
         response.text, released = self._completion.release()
         self._write(response.pieces, released)
+        if self._reader is not None:
+            response.delta.CopyFrom(self._reader.read(response.text, released, self.finished))
         if self._completion.stop is not None:
             response.stop = self._completion.stop
         return response

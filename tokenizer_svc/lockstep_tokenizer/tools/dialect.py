@@ -1,0 +1,78 @@
+"""What a chat template can say about tools, found by rendering small chats with it."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from lockstep.errors import InvalidRequestError
+from lockstep_tokenizer.tools.forms import END_THINK, FORMS, HERMES, THINK, Form
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    form: Form
+    #: The ids of those markers that are added tokens.
+    marker_ids: Mapping[str, int]
+    thinks: bool
+    #: What the template has a place for.
+    takes_system: bool
+    takes_tools: bool
+    takes_calls: bool
+    takes_parallel_calls: bool
+
+
+def find_dialect(
+    source: str,
+    render: Callable[[list[Json], list[Json] | None], str],
+    added_tokens: Mapping[str, int],
+    form_name: str,
+) -> Dialect:
+    def written(messages: list[Json], tools: list[Json] | None = None) -> str:
+        try:
+            return render(messages, tools)
+        except InvalidRequestError:
+            return ""
+
+    question = {"role": "user", "content": "Hello"}
+    parameters = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    function = {"name": "probe_tool", "description": "Probes.", "parameters": parameters}
+    tools = [{"type": "function", "function": function}]
+    one, two = (written([question, *_round_trip(count)], tools) for count in (1, 2))
+
+    form = FORMS.get(form_name) or next((it for it in FORMS.values() if _shows(it, one)), None)
+    # A template with a form of its own would teach the model calls that nobody here can read.
+    known = form is not None
+    form = form or HERMES
+    markers = [THINK, END_THINK, *form.markers]
+    return Dialect(
+        form=form,
+        marker_ids={it: added_tokens[it] for it in markers if it in added_tokens},
+        thinks=THINK in source or END_THINK in source,
+        takes_system="Probing" in written([{"role": "system", "content": "Probing"}, question]),
+        takes_tools=known and "probe_tool" in written([question], tools),
+        takes_calls=known and "argument_0" in one and "result_0" in one,
+        takes_parallel_calls="argument_0" in two and "argument_1" in two,
+    )
+
+
+def _round_trip(count: int) -> list[Json]:
+    calls, results = [], []
+    for index in range(count):
+        function = {"name": "probe_tool", "arguments": {"x": f"argument_{index}"}}
+        call_id = f"probe000{index}"
+        calls.append({"id": call_id, "type": "function", "function": function})
+        results.append({"role": "tool", "content": f"result_{index}", "tool_call_id": call_id})
+    return [{"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+def _shows(form: Form, rendered: str) -> bool:
+    """Whether the probe's call is written in this form."""
+    opener = "" if form.bare else rf"{re.escape(form.opener)}\s*\[?\s*"
+    calls = re.finditer(opener + form.head_pattern(), rendered)
+    return any(
+        call[1] == "probe_tool" and (form.key is None or f'"{form.key}"' in call[0])
+        for call in calls
+    )

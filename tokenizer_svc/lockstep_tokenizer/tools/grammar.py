@@ -1,0 +1,93 @@
+"""Writes the grammar that binds a reply, in llguidance's Lark syntax.
+
+What a request sent enters only as a JSON string or as the JSON document of a `%json` rule. Each
+schema is a document of its own, so its `$ref`s keep their meaning.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+
+from lockstep_tokenizer.tools.dialect import Dialect, Json
+from lockstep_tokenizer.tools.forms import END_THINK, THINK
+
+_ANY = "(?s:.*)"
+
+
+class Grammar:
+    """Each method adds the rules that it needs, and returns an expression."""
+
+    def __init__(self, dialect: Dialect) -> None:
+        self._form = dialect.form
+        self._marker_ids = dialect.marker_ids
+        self._rules: list[str] = []
+
+    def text(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def json(self, schema: Json) -> str:
+        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': spacing})}")
+
+    def thought(self, opened: bool) -> str:
+        """Free text in think tags: the rest of it if the prompt has opened one, else optional."""
+        rest = f"{self._through(END_THINK)} /\\n{{1,2}}/?"
+        return rest if opened else f"({self._literal([THINK])} {rest})?"
+
+    def calls(self, functions: Sequence[Json], several: bool, marked: bool = False) -> str:
+        """`marked` asks for the opener even where the form does without."""
+        rest = self._after_opener(functions, several)
+        bare = self._form.bare and not marked
+        return rest if bare else f"{self._literal([self._form.opener])} {rest}"
+
+    def text_or_calls(self, functions: Sequence[Json], several: bool, thinks: bool) -> str:
+        """Free text, in which an opener starts calls that are bound."""
+        form, rest = self._form, self._after_opener(functions, several)
+        starts = ["{"] * form.bare + [THINK] * thinks
+        options = [f"{self._free(form.opener, starts)}?"]
+        options.append(f"{self._through(form.opener, starts)} {rest}")
+        return f"({' | '.join(options + [rest] * form.bare)})"
+
+    def _after_opener(self, functions: Sequence[Json], several: bool) -> str:
+        form = self._form
+        call = self._rule(" | ".join(map(self._call, functions)))
+        more = f"({self._literal(form.between)} {call})*" if several else ""
+        # SentencePiece models write a space between the opener and the list.
+        space = '" "?' if form.before == ("[",) else ""
+        parts = [space, self._literal(form.before), call, more, self._literal(form.after)]
+        return self._rule(" ".join(filter(None, parts)))
+
+    def _call(self, function: Json) -> str:
+        head, tail = self._form.around_arguments(function["name"])
+        arguments = self.json(function["parameters"] | {"type": "object"})
+        return f"{self._literal(head)} {arguments} {self._literal(tail)}"
+
+    def _through(self, marker: str, bad_starts: Sequence[str] = ()) -> str:
+        """Free text up to the first `marker`, and that."""
+        if marker in self._marker_ids:
+            return f"{self._free(marker, bad_starts)}? {self._literal([marker])}"
+        ending = f"/{_ANY}{_escape(marker)}/{_not_starting(bad_starts)}"
+        return self._rule(self._rule(ending, "TEXT"), attribute="[lazy]")
+
+    def _free(self, marker: str, bad_starts: Sequence[str]) -> str:
+        # llguidance may take an added token's text for that token or for text, so text avoids it.
+        without = f" & ~/{_ANY}{_escape(marker)}{_ANY}/"
+        return self._rule(f"/(?s:.+)/{without}{_not_starting(bad_starts)}", "TEXT")
+
+    def _literal(self, texts: Iterable[str]) -> str:
+        ids = self._marker_ids
+        return " ".join(f"<[{ids[it]}]>" if it in ids else json.dumps(it) for it in texts)
+
+    def _rule(self, body: str, kind: str = "rule", attribute: str = "") -> str:
+        """A name in capitals makes it a terminal."""
+        name = f"{kind}_{len(self._rules)}"
+        self._rules.append(f"{name}{attribute}: {body}")
+        return name
+
+
+def _not_starting(texts: Sequence[str]) -> str:
+    return "".join(rf" & ~/\s*{_escape(it)}{_ANY}/" for it in texts)
+
+
+def _escape(marker: str) -> str:
+    return re.escape(marker).replace("/", r"\/")

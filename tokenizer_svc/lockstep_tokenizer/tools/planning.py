@@ -1,0 +1,51 @@
+"""Decides, from a chat and its prompt, what binds the reply and how it is to be read."""
+
+from lockstep.v1 import tokenizer_pb2 as pb
+from lockstep_tokenizer.conversation import Chat
+from lockstep_tokenizer.tools.dialect import Dialect
+from lockstep_tokenizer.tools.forms import END_THINK, THINK
+from lockstep_tokenizer.tools.grammar import Grammar
+
+
+def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | None, str]:
+    """None where the reply is plain text; an empty grammar where this side binds nothing."""
+    thinking = _thinking(chat, prompt) if dialect.thinks else pb.THINKING_UNSPECIFIED
+    if not thinking and not chat.tools:
+        return None, ""
+    functions = [it["function"] for it in chat.tools]
+    functions = [it for it in functions if chat.tool_name in ("", it["name"])]
+    several = chat.parallel_tool_calls and not chat.tool_name
+    reading = pb.Reading(
+        thinking=thinking,
+        tool_names=[it["name"] for it in functions],
+        single_call=not several,
+        json_answer=chat.answer_schema is not None and not chat.must_call,
+    )
+
+    grammar = Grammar(dialect)
+    if chat.must_call:
+        answer = grammar.calls(functions, several)
+    elif chat.answer_schema is not None:
+        answer = grammar.json(chat.answer_schema)
+        if functions:  # A bare call would begin just as the answer does.
+            answer = f"({answer} | {grammar.calls(functions, several, marked=True)})"
+    elif any(it.get("strict") for it in functions):
+        answer = grammar.text_or_calls(functions, several, bool(thinking))
+    else:
+        return reading, ""
+    if thinking:
+        answer = f"{grammar.thought(thinking == pb.THINKING_OPEN)} {answer}"
+    return reading, grammar.text(answer)
+
+
+def _thinking(chat: Chat, prompt: str) -> pb.Thinking.ValueType:
+    if chat.continue_final_message:
+        begun = chat.messages[-1]["content"]
+        if begun.rfind(THINK) > begun.rfind(END_THINK):
+            return pb.THINKING_OPEN
+        if begun:
+            return pb.THINKING_UNSPECIFIED
+    ending = prompt.rstrip()
+    if ending.endswith(THINK):
+        return pb.THINKING_OPEN
+    return pb.THINKING_UNSPECIFIED if ending.endswith(END_THINK) else pb.THINKING_POSSIBLE
