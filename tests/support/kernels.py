@@ -3,7 +3,7 @@
 import torch
 
 from lockstep_generator.execution.seating import Seating
-from lockstep_generator.kernels.interface import Rows, Scores
+from lockstep_generator.kernels.interface import HeadNorms, Rows, Scores
 from lockstep_generator.limits import Limits
 from lockstep_generator.models.rotary import frequencies, rotary_table
 from lockstep_generator.request import Request
@@ -37,8 +37,8 @@ def integers(kernels, values):
     return torch.tensor(values, dtype=torch.int32, device=kernels.device)
 
 
-def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None):
-    matrix = kernels.pack(weight, gate=gate, rounded=rounded)
+def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None, **finish):
+    matrix = kernels.pack(weight, gate=gate, rounded=rounded, **finish)
     if onto is None:
         out = blank(kernels, len(x), outputs or len(weight), weight.dtype)
     else:
@@ -52,6 +52,30 @@ def rms_norm(kernels, x, weight, dtype, picks=None):
     picks = picks and integers(kernels, picks)
     kernels.rms_norm(put(kernels, x, torch.float32), weight.to(kernels.device), 1e-5, out, picks)
     return out.cpu().float()
+
+
+def added_rms_norm(kernels, x, weight, onto):
+    x, out = put(kernels, x, torch.float32), put(kernels, onto, torch.float32)
+    kernels.rms_norm(x, weight.to(kernels.device), 1e-5, out, add=True)
+    return out.cpu()
+
+
+def layer_norm(kernels, x, weight, bias, dtype, picks=None):
+    out = blank(kernels, len(picks or x), x.shape[1], dtype)
+    picks, vectors = picks and integers(kernels, picks), (weight, bias)
+    x = put(kernels, x, torch.float32)
+    kernels.layer_norm(x, *(it.to(kernels.device) for it in vectors), 1e-5, out, picks)
+    return out.cpu().float()
+
+
+def embed(kernels, weight, ids, positions, scale=1.0, learned=None):
+    """Of those positions in a sequence of these ids."""
+    out = blank(kernels, len(positions), weight.shape[1], torch.float32)
+    rows = Rows(integers(kernels, [0] * len(positions)), integers(kernels, positions))
+    learned = None if learned is None else learned.to(kernels.device)
+    seats = seated(kernels, [Request(ids)], 10)
+    kernels.embed(kernels.pack(weight), seats, rows, out, scale, learned)
+    return out.cpu()
 
 
 def seated(kernels, requests, vocab_size):
@@ -91,9 +115,15 @@ def score(kernels, logits, ids, alternatives):
 class Attention:
     """One layer's cache, full of NaN, with each seat's pages scattered over it."""
 
-    def __init__(self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0, window=None):
+    def __init__(
+        self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0, window=None, normed=False
+    ):
+        """A `normed` one has head norms, and a scale of its own."""
         self.kernels, self.dtype, self.width = kernels, dtype, heads * head_dim
-        self.window = window
+        self.window, self.scale, self.norms = window, None, None
+        if normed:
+            weights = 1 + randn(2, head_dim, seed=9) / 3
+            self.scale, self.norms = 0.11, HeadNorms(weights.to(kernels.device), 0.01)
         pages = seats * MAX_LENGTH // PAGE_SIZE
         self.cache = kernels.new_cache(pages, kv_heads, head_dim, kernels.cache_dtype(dtype))
         self.cache.keys.fill_(torch.nan)
@@ -112,5 +142,7 @@ class Attention:
         qkv = put(kernels, torch.cat([qkv for _, _, qkv in parts]), self.dtype)
         out = blank(kernels, len(rows), self.width, self.dtype)
         rotary = self.rotary.to(kernels.device)
-        kernels.attention(qkv, rotary, self.cache, self.seats, rows, out, self.window)
+        kernels.attention(
+            qkv, rotary, self.cache, self.seats, rows, out, self.window, self.scale, self.norms
+        )
         return out.cpu().float().split([len(qkv) for _, _, qkv in parts])

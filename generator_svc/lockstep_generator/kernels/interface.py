@@ -9,12 +9,14 @@ them can be captured once and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 PADDING = -1
+
+Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
 
 
 class Seats(NamedTuple):
@@ -72,6 +74,16 @@ class Matrix:
     inputs: int
     gated: bool = False
     scales: Tensor | None = None  # Of each output, where `data` is int8.
+    bias: Tensor | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """An RMS norm over each head of the queries and of the keys, before they are rotated."""
+
+    weights: Tensor  # float32 [2, head_dim]: the queries', then the keys'
+    epsilon: float
 
 
 @dataclass(frozen=True)
@@ -122,22 +134,66 @@ class Kernels(ABC):
         """A [rows, width] buffer for a model whose weights are `dtype`; float32 gives float32."""
 
     @abstractmethod
-    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
-        """Take in an [outputs, inputs] weight. Only a draft's may be `rounded`, to run faster."""
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        gate: Tensor | None = None,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        rounded: bool = False,
+    ) -> Matrix:
+        """Take in an [outputs, inputs] weight. Only a draft's may be `rounded`, to run faster.
+
+        A `gate` goes with an `activation`, SiLU unless given, and with no `bias` (float32).
+        """
 
     @abstractmethod
-    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
-        """Look up each row's token. An id that the table lacks gives zeros."""
+    def embed(
+        self,
+        table: Matrix,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        scale: float = 1.0,
+        learned: Tensor | None = None,
+    ) -> None:
+        """Look up each row's token and scale it. An id that the table lacks gives zeros.
+
+        `learned` is float32 [length, width], and its row for the position is added.
+        """
 
     @abstractmethod
     def rms_norm(
-        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+        *,
+        add: bool = False,
     ) -> None:
-        """Of every row, or of the picked ones (int32). `x` and `weight` are float32."""
+        """Write, or add, the norm of every row or of the picked ones (int32).
+
+        `x` and `weight` are float32.
+        """
+
+    @abstractmethod
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+    ) -> None:
+        """Like `rms_norm`, of each row less its mean, and with a bias."""
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        """Write, or add, x·weightᵀ; with a gate, silu(x·gateᵀ) times that.
+        """Write, or add, activation(x·weightᵀ + bias); with a gate, activation(x·gateᵀ)·x·weightᵀ.
 
         An `out` narrower than the matrix gets its first outputs.
         """
@@ -152,12 +208,15 @@ class Kernels(ABC):
         rows: Rows,
         out: Tensor,
         window: int | None = None,
+        scale: float | None = None,
+        norms: HeadNorms | None = None,
     ) -> None:
         """Rotate queries and keys, store every row's keys and values, then attend causally.
 
         Keys and values are always read back from the cache. `qkv` is spoiled.
         `rotary` is float32 [length, head_dim]: cosines, then sines.
         With a `window`, a query at position p sees only the positions above p - window.
+        `scale` multiplies the scores, and is 1/√head_dim unless given.
         """
 
     @abstractmethod

@@ -10,7 +10,7 @@ from tests.support.engines import random_requests
 from tests.support.kernels import assert_same_bits, randn
 
 
-@pytest.mark.parametrize("kind", ["plain", "gated", "added", "rounded"])
+@pytest.mark.parametrize("kind", ["plain", "gated", "added", "rounded", "biased", "gelu_gated"])
 def test_linear(kernels_by_threads, dtype, kind):
     x, weight = randn(70, 1100), randn(150, 1100, seed=1).to(dtype) / 32
     onto = randn(70, 150, seed=2)
@@ -21,11 +21,15 @@ def test_linear(kernels_by_threads, dtype, kind):
             "gated": {"gate": weight.flip(0)},
             "added": {"onto": onto[rows]},
             "rounded": {"rounded": True},
+            "biased": {"bias": randn(150, seed=3), "activation": "gelu"},
+            "gelu_gated": {"gate": weight.flip(0), "activation": "gelu"},
         }
         return call.linear(kernels, x[rows], weight, **options[kind])
 
     whole = compute(kernels_by_threads[1], slice(None))
-    for count in (1, 2, 3, 4, 5, 6, 7, 13, 25, 65):
+    # These two differ from the rest only once the sums are done.
+    counts = (1, 13) if kind in ("biased", "gelu_gated") else (1, 2, 3, 4, 5, 6, 7, 13, 25, 65)
+    for count in counts:
         rows = slice(3, 3 + count)
         assert_same_bits(compute(kernels_by_threads[1 + count % 3], rows), whole[rows])
 
@@ -36,6 +40,35 @@ def test_rms_norm(kernels_by_threads, dtype):
     assert_same_bits(call.rms_norm(kernels_by_threads[1], x[17:18], weight, dtype), whole[17:18])
     picks = [39, 0, 5]
     assert_same_bits(call.rms_norm(kernels_by_threads[3], x, weight, dtype, picks), whole[picks])
+
+
+def test_added_rms_norm(kernels_by_threads):
+    x, weight, onto = randn(40, 333), randn(333, seed=1), randn(40, 333, seed=2)
+    whole = call.added_rms_norm(kernels_by_threads[2], x, weight, onto)
+    alone = call.added_rms_norm(kernels_by_threads[1], x[17:18], weight, onto[17:18])
+    assert_same_bits(alone, whole[17:18])
+
+
+def test_layer_norm(kernels_by_threads, dtype):
+    x, rest, picks = randn(40, 333), (randn(333, seed=1), randn(333, seed=2), dtype), [39, 0, 5]
+    whole = call.layer_norm(kernels_by_threads[2], x, *rest)
+    assert_same_bits(call.layer_norm(kernels_by_threads[1], x[17:18], *rest), whole[17:18])
+    assert_same_bits(call.layer_norm(kernels_by_threads[3], x, *rest, picks), whole[picks])
+
+
+def test_embed_with_learned_positions(kernels_by_threads, dtype):
+    table, extras = (randn(97, 50).to(dtype), tuple(range(20, 29))), (7.1, randn(9, 50, seed=1))
+    whole = call.embed(kernels_by_threads[2], *table, range(9), *extras)
+    assert_same_bits(call.embed(kernels_by_threads[1], *table, [6], *extras), whole[6:7])
+
+
+def test_attention_with_head_norms(kernels_by_threads, dtype):
+    qkv, options = randn(24, 10 * 22), {"window": 9, "normed": True}
+    (whole,) = call.Attention(kernels_by_threads[1], dtype, 6, 2, 22, **options)((0, 0, qkv))
+    attention = call.Attention(kernels_by_threads[3], dtype, 6, 2, 22, seed=1, **options)
+    for span in (slice(0, 18), slice(18, 19), slice(19, 24)):
+        _, out = attention((2, 0, qkv[-2:]), (1, span.start, qkv[span]))
+        assert_same_bits(out, whole[span])
 
 
 @pytest.mark.parametrize(

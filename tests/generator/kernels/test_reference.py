@@ -8,10 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from lockstep_generator.kernels import noise
-from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.request import Request, Sampling
 from tests.support import kernels as call
 from tests.support.engines import random_ids, random_requests
@@ -43,12 +42,43 @@ def test_linear(kernels, dtype, outputs, inputs):
     ).abs().max() < 0.1
 
 
+def test_linear_with_a_bias_or_gelu(kernels, dtype):
+    held = activations(kernels, dtype)
+    x, onto, bias = (3 * randn(8, 301)).to(held), randn(8, 97, seed=3), randn(97, seed=4)
+    bias[:2] = torch.tensor([-200.0, 200.0])  # Where GELU's exponential leaves float32's range.
+    weight, gate = ((randn(97, 301, seed=s) / 301**0.5).to(dtype) for s in (1, 2))
+    product, gates = (x.double() @ matrix.double().T for matrix in (weight, gate))
+    for options, expected in (
+        ({"bias": bias}, product + bias),
+        ({"bias": bias, "onto": onto}, product + bias + onto),
+        ({"bias": bias, "activation": "silu"}, silu(product + bias)),
+        ({"bias": bias, "activation": "gelu"}, gelu(product + bias, approximate="tanh")),
+        ({"gate": gate, "activation": "gelu"}, product * gelu(gates, approximate="tanh")),
+    ):
+        assert_near(call.linear(kernels, x, weight, **options), expected, held)
+    rounded = call.linear(kernels, x, weight, bias=bias, rounded=True)
+    torch.testing.assert_close(rounded.double(), product + bias, atol=0.15, rtol=0.01)
+
+
 def test_embed(kernels, dtype):
     weight, ids = randn(97, 50).to(dtype), (0, 31, 32, 96, 97, 5000)
-    seats, out = call.seated(kernels, [Request(ids)], 10), call.blank(kernels, 6, 50, torch.float32)
-    rows = Rows(call.integers(kernels, [0] * 6), call.integers(kernels, range(6)))
-    kernels.embed(kernels.pack(weight), seats, rows, out)
-    assert torch.equal(out.cpu(), torch.cat([weight[list(ids[:4])].float(), torch.zeros(2, 50)]))
+    expected, learned = torch.cat([weight[list(ids[:4])].float(), torch.zeros(2, 50)]), randn(6, 50)
+    assert torch.equal(call.embed(kernels, weight, ids, range(6)), expected)
+    out = call.embed(kernels, weight, ids, range(2, 6), 7.1, learned)
+    assert_near(out, (expected.double() * 7.1 + learned)[2:], torch.float32)
+
+
+def test_added_rms_norm(kernels):
+    x, weight, onto = 50 * randn(5, 333), randn(333, seed=1), randn(5, 333, seed=2)
+    expected = onto + torch.rms_norm(x.double(), (333,), weight.double(), 1e-5)
+    assert_near(call.added_rms_norm(kernels, x, weight, onto), expected, torch.float32)
+
+
+def test_layer_norm(kernels, dtype):
+    x, weight, bias = randn(5, 333) + 20, randn(333, seed=1), randn(333, seed=2)
+    expected = torch.layer_norm(x.double(), (333,), weight.double(), bias.double(), 1e-5)
+    out = call.layer_norm(kernels, x, weight, bias, dtype)
+    assert_near(out, expected, activations(kernels, dtype))
 
 
 def test_rms_norm(kernels, dtype):
@@ -58,17 +88,26 @@ def test_rms_norm(kernels, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "window"),
-    [((2, 2, 128), None), ((6, 2, 22), None), ((6, 2, 22), 1), ((6, 2, 22), 21)],
+    ("shape", "window", "normed"),
+    [
+        ((2, 2, 128), None, False),
+        ((6, 2, 22), None, False),
+        ((6, 2, 22), 1, False),
+        ((6, 2, 22), 21, False),
+        ((3, 1, 22), None, True),
+    ],
     ids=str,
 )
-def test_attention(kernels, dtype, shape, window):
+def test_attention(kernels, dtype, shape, window, normed):
     heads, kv_heads, head_dim = shape
-    attention = call.Attention(kernels, dtype, *shape, window=window)
+    attention = call.Attention(kernels, dtype, *shape, window=window, normed=normed)
     qkv = randn(100, (heads + 2 * kv_heads) * head_dim).to(activations(kernels, dtype))
     q, k, v = (
         qkv.double().view(100, -1, head_dim).transpose(0, 1).split([heads, kv_heads, kv_heads])
     )
+    if normed:
+        weights, epsilon = attention.norms.weights.cpu().double(), attention.norms.epsilon
+        q, k = (torch.rms_norm(x, (head_dim,), weights[i], epsilon) for i, x in enumerate((q, k)))
     cos, sin = attention.rotary[:100].double().chunk(2, dim=1)
 
     def rotate(x):
@@ -76,7 +115,9 @@ def test_attention(kernels, dtype, shape, window):
         return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
     seen = torch.ones(100, 100, dtype=torch.bool).tril().triu(1 - (window or 100))
-    expected = scaled_dot_product_attention(rotate(q), rotate(k), v, seen, enable_gqa=True)
+    expected = scaled_dot_product_attention(
+        rotate(q), rotate(k), v, seen, scale=attention.scale, enable_gqa=True
+    )
     (out,) = attention((1, 0, qkv))
     assert_near(out, expected.transpose(0, 1).flatten(1), qkv.dtype, kernels.cache_dtype(dtype))
 

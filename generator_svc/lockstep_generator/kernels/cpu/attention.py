@@ -8,6 +8,7 @@ from math import inf
 
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max
+from lockstep_generator.kernels.cpu.norm import normalize
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real, view
 from lockstep_generator.kernels.cpu.tiles import (
     HEIGHT,
@@ -60,6 +61,9 @@ def rotate_and_store(
     head_dim: int,
     rotary: Pointer,
     query_scale: int,
+    norms: Pointer,  # [2, head_dim]
+    normed: int,
+    epsilon: int,
 ) -> None:
     """One key-value head of every row, with its group of queries."""
     for row in range(rows):
@@ -67,9 +71,14 @@ def rotate_and_store(
         angles = rotary + position * head_dim
         x = qkv + row * qkv_stride
         for query in range(head * group, (head + 1) * group):
-            _rotate(x + query * head_dim, angles, head_dim // 2, real(query_scale))
+            here = x + query * head_dim
+            if normed:
+                normalize(here, head_dim, norms, real(epsilon), here)
+            _rotate(here, angles, head_dim // 2, real(query_scale))
         key = x + (kv_heads * group + head) * head_dim
         value = key + kv_heads * head_dim
+        if normed:
+            normalize(key, head_dim, norms + head_dim, real(epsilon), key)
         _rotate(key, angles, head_dim // 2, real(0x3F800000))
         page = pages[seats[row] * pages_stride + position // PAGE_SIZE]
         start, slot = head * head_stride + page * PAGE_SIZE * head_dim, position % PAGE_SIZE

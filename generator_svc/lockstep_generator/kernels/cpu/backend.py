@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,7 +14,16 @@ from lockstep_generator.kernels.cpu.packing import Packer
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
 from lockstep_generator.kernels.cpu.vectors import LANES
-from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Scores, Seats
+from lockstep_generator.kernels.interface import (
+    Activation,
+    HeadNorms,
+    Kernels,
+    KVCache,
+    Matrix,
+    Rows,
+    Scores,
+    Seats,
+)
 from lockstep_generator.scheduling.pages import PAGE_SIZE
 
 _TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
@@ -32,6 +42,7 @@ class CpuKernels(Kernels):
         self._packer = Packer(self._team)
         self._recording: list[Launch] | None = None
         self._ones = torch.ones(WIDTH)
+        self._no_picks = torch.zeros(1, dtype=torch.int32)
 
     def free_memory(self) -> int:
         return free_memory()
@@ -51,22 +62,62 @@ class CpuKernels(Kernels):
         lines = (width + WIDTH) // 16 + 1 | 1
         return torch.empty(rows, lines * 16)[:, :width]
 
-    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
-        return self._packer.pack(weight, gate, rounded)
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        gate: Tensor | None = None,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        rounded: bool = False,
+    ) -> Matrix:
+        matrix = self._packer.pack(weight, gate, rounded)
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias, (0, -len(bias) % WIDTH))
+        return replace(
+            matrix, bias=bias, activation=activation or ("silu" if matrix.gated else None)
+        )
 
-    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
+    def embed(
+        self,
+        table: Matrix,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        scale: float = 1.0,
+        learned: Tensor | None = None,
+    ) -> None:
         tokens = (*_strided(seats.tokens), rows.seats, rows.positions)
         weights = (table.data, *self._scales(table), table.outputs, table.inputs)
-        self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *_strided(out))))
+        extras = (float(scale), *_optional(learned, self._ones))
+        self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+        *,
+        add: bool = False,
     ) -> None:
-        arguments = (*_strided(x), x.shape[1], weight, float(epsilon), *_strided(out))
-        if picks is None:
-            self._launch(Launch(norm.rms_norm, len(out), arguments, grain=16))
-        else:
-            self._launch(Launch(norm.picked_rms_norm, len(out), (picks, *arguments), grain=16))
+        source = (*_strided(x), *_optional(picks, self._no_picks), x.shape[1])
+        arguments = (*source, weight, float(epsilon), int(add), *_strided(out))
+        self._launch(Launch(norm.rms_norm, len(out), arguments, grain=16))
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+    ) -> None:
+        source = (*_strided(x), *_optional(picks, self._no_picks), x.shape[1])
+        arguments = (*source, weight, bias, float(epsilon), *_strided(out))
+        self._launch(Launch(norm.layer_norm, len(out), arguments, grain=16))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         rows, outputs = out.shape
@@ -76,7 +127,8 @@ class CpuKernels(Kernels):
         block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
         work = matrix.inputs * row_bytes * -(-rows // HEIGHT)
         weights = (matrix.inputs, matrix.data, *self._scales(matrix), block)
-        arguments = (*_strided(x), rows, *weights, mode, *_strided(out), outputs)
+        finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
+        arguments = (*_strided(x), rows, *weights, *finish, *_strided(out), outputs)
         grain = self._grain(panels, work)
         self._launch(Launch(matmul.linear, panels, arguments, grain, rows * WIDTH, matrix.data))
 
@@ -89,6 +141,8 @@ class CpuKernels(Kernels):
         rows: Rows,
         out: Tensor,
         window: int | None = None,
+        scale: float | None = None,
+        norms: HeadNorms | None = None,
     ) -> None:
         heads, head_dim = cache.kv_heads, cache.head_dim
         group = out.shape[1] // (heads * head_dim)
@@ -96,7 +150,8 @@ class CpuKernels(Kernels):
             *(*_strided(qkv), len(rows), rows.seats, rows.positions, *_strided(seats.pages)),
             *(cache.keys, *_strided(cache.values), heads, group, head_dim),
         )
-        storing = (*shared, rotary, head_dim**-0.5)
+        norming = (norms.weights, 1, float(norms.epsilon)) if norms else (self._ones, 0, 0.0)
+        storing = (*shared, rotary, float(scale or head_dim**-0.5), *norming)
         grain = self._grain(heads, len(rows) * head_dim * 64)
         self._launch(Launch(attention.rotate_and_store, heads, storing, grain))
 
@@ -155,6 +210,11 @@ class CpuKernels(Kernels):
         threads = self._team.size
         rounds = -(-items * item_bytes // (_TICKET_BYTES * threads))
         return -(-items // (rounds * threads))
+
+
+def _optional(tensor: Tensor | None, unread: Tensor) -> tuple[Tensor, int]:
+    """A pointer and whether it counts. `unread` has the same type, so one kernel serves both."""
+    return (unread, 0) if tensor is None else (tensor, 1)
 
 
 def _strided(tensor: Tensor) -> tuple[Tensor, int]:

@@ -1,8 +1,10 @@
 """Matmul over weights packed in panels, [panel][input][WIDTH outputs], which are read in order."""
 
+from math import pi, sqrt
+
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp
-from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch
+from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real
 from lockstep_generator.kernels.cpu.tiles import (
     HEIGHT,
     WIDTH,
@@ -12,9 +14,13 @@ from lockstep_generator.kernels.cpu.tiles import (
     load_tile,
     store_tile,
 )
-from lockstep_generator.kernels.cpu.vectors import lane, load, store
+from lockstep_generator.kernels.cpu.vectors import Vector, fma, lane, load, store
 
 WRITE, ADD, GATE = range(3)
+NONE, SILU, GELU = range(3)
+ACTIVATIONS = {None: NONE, "silu": SILU, "gelu": GELU}
+GELU_LINEAR = sqrt(8 / pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 HALF = WIDTH // 2  # A gated panel holds this many gates, then their partners.
 
 
@@ -39,12 +45,31 @@ def _multiply(
 
 
 @inline
-def _finish(sums: Pointer, scales: Pointer, mode: int, out: Pointer, count: int) -> None:
+def _activate(x: Vector, activation: int) -> Vector:
+    """Both are x times a sigmoid, since (1 + tanh u) / 2 is the sigmoid of 2u."""
+    z = x * fma(x * x, GELU_CUBIC, GELU_LINEAR) if activation == GELU else x
+    return x / (exp(0.0 - z) + 1.0)
+
+
+@inline
+def _finish(
+    sums: Pointer,
+    scales: Pointer,
+    bias: Pointer,
+    biased: int,
+    activation: int,
+    mode: int,
+    out: Pointer,
+    count: int,
+) -> None:
     store(sums, load(sums, WIDTH) * load(scales, WIDTH))
+    if biased:
+        store(sums, load(sums, WIDTH) + load(bias, WIDTH))
     if mode == GATE:
-        gate = load(sums, HALF)
-        store(sums, gate / (exp(0.0 - gate) + 1.0) * load(sums + HALF, HALF))
-    elif mode == ADD:
+        store(sums, _activate(load(sums, HALF), activation) * load(sums + HALF, HALF))
+    elif activation != NONE:
+        store(sums, _activate(load(sums, WIDTH), activation))
+    if mode == ADD:
         store(sums, load(sums, WIDTH) + load(out, WIDTH))
     if count == WIDTH:
         store(out, load(sums, WIDTH))
@@ -66,6 +91,9 @@ def linear(
     scales: Pointer,
     scales_stride: int,
     block: int,
+    bias: Pointer,
+    biased: int,
+    activation: int,
     mode: int,
     out: Pointer,
     out_stride: int,
@@ -92,9 +120,10 @@ def linear(
             row += height
     width = HALF if mode == GATE else WIDTH
     count = min(width, outputs - panel * width)
+    scales, bias = scales + panel * scales_stride, bias + biased * panel * WIDTH
     for row in range(rows):
         target = out + (row * out_stride + panel * width)
-        _finish(sums + row * WIDTH, scales + panel * scales_stride, mode, target, count)
+        _finish(sums + row * WIDTH, scales, bias, biased, activation, mode, target, count)
 
 
 def embed(
@@ -109,6 +138,9 @@ def embed(
     scales_stride: int,
     vocab_size: int,
     width: int,
+    factor: int,
+    learned: Pointer,  # [positions, width]
+    has_learned: int,
     out: Pointer,
     out_stride: int,
 ) -> None:
@@ -116,7 +148,10 @@ def embed(
     token = tokens[seats[row] * tokens_stride + positions[row]]
     known = token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
-    scale = scales[panel * scales_stride + column]
+    scale = scales[panel * scales_stride + column] * real(factor)
     for k in range(width):
         value = lane(load(weights + (panel * width + k) * WIDTH, WIDTH), column) * scale
         out[row * out_stride + k] = value if known else 0.0
+    if has_learned:
+        for k in range(width):
+            out[row * out_stride + k] += learned[positions[row] * width + k]

@@ -1,4 +1,4 @@
-"""RMS norm."""
+"""RMS norm and layer norm."""
 
 from math import sqrt
 
@@ -11,12 +11,18 @@ from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, total
 
 
 @inline
-def _normalize(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> None:
+def _inverse_rms(x: Pointer, width: int, epsilon: float) -> np.float32:
     squares = full(0.0)
     for start in range(0, width, LANES):
         values = load_within(x, start, width, 0.0)
         squares = fma(values, values, squares)
-    scale = np.float32(1.0 / sqrt(total(squares) / width + epsilon))
+    return np.float32(1.0 / sqrt(total(squares) / width + epsilon))
+
+
+@inline
+def normalize(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> None:
+    """`out` may be `x`."""
+    scale = _inverse_rms(x, width, epsilon)
     for column in range(width):
         out[column] = x[column] * scale * weight[column]
 
@@ -26,25 +32,46 @@ def rms_norm(
     _: Pointer,
     x: Pointer,
     x_stride: int,
+    picks: Pointer,
+    picked: int,
     width: int,
     weight: Pointer,
     epsilon: int,
+    add: int,
     out: Pointer,
     out_stride: int,
 ) -> None:
-    _normalize(x + row * x_stride, width, weight, real(epsilon), out + row * out_stride)
+    x, out = x + (picks[row] if picked else row) * x_stride, out + row * out_stride
+    if add:
+        scale = _inverse_rms(x, width, real(epsilon))
+        for column in range(width):
+            out[column] += x[column] * scale * weight[column]
+    else:
+        normalize(x, width, weight, real(epsilon), out)
 
 
-def picked_rms_norm(
+def layer_norm(
     row: int,
     _: Pointer,
-    picks: Pointer,
     x: Pointer,
     x_stride: int,
+    picks: Pointer,
+    picked: int,
     width: int,
     weight: Pointer,
+    bias: Pointer,
     epsilon: int,
     out: Pointer,
     out_stride: int,
 ) -> None:
-    _normalize(x + picks[row] * x_stride, width, weight, real(epsilon), out + row * out_stride)
+    """The mean is taken off before squaring, so a large one cannot swamp the variance."""
+    x, out = x + (picks[row] if picked else row) * x_stride, out + row * out_stride
+    sums = full(0.0)
+    for start in range(0, width, LANES):
+        sums = sums + load_within(x, start, width, 0.0)
+    mean = np.float32(total(sums) / width)
+    for column in range(width):
+        out[column] = x[column] - mean
+    scale = _inverse_rms(out, width, real(epsilon))
+    for column in range(width):
+        out[column] = out[column] * scale * weight[column] + bias[column]

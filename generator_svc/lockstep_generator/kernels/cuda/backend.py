@@ -10,7 +10,16 @@ from torch import Tensor
 from lockstep_generator.kernels.cuda import attention, matmul, rowwise, sampling, scoring, tiles
 from lockstep_generator.kernels.cuda.cache import rotate_and_store
 from lockstep_generator.kernels.cuda.device import Device
-from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Scores, Seats
+from lockstep_generator.kernels.interface import (
+    Activation,
+    HeadNorms,
+    Kernels,
+    KVCache,
+    Matrix,
+    Rows,
+    Scores,
+    Seats,
+)
 from lockstep_generator.scheduling.pages import PAGE_SIZE
 
 _NUMERICS_VERSION = 1
@@ -47,7 +56,15 @@ class CudaKernels(Kernels):
         # Every row is aligned, so a slice of rows takes the same compiled kernel as the whole.
         return torch.empty(rows, _round_up(width, 16), dtype=dtype, device=self.device)[:, :width]
 
-    def pack(self, weight: Tensor, *, gate: Tensor | None = None, rounded: bool = False) -> Matrix:
+    def pack(
+        self,
+        weight: Tensor,
+        *,
+        gate: Tensor | None = None,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        rounded: bool = False,
+    ) -> Matrix:
         outputs, inputs = weight.shape
         parts = [weight] if gate is None else [gate, weight]
         height = len(parts) * outputs
@@ -55,27 +72,52 @@ class CudaKernels(Kernels):
         data = torch.zeros(shape, dtype=weight.dtype, device=self.device)
         for first, part in enumerate(parts):
             data[first : height : len(parts), :inputs].copy_(part)
-        return Matrix(data, outputs, inputs, gate is not None)
+        if bias is not None:
+            bias = torch.nn.functional.pad(bias, (0, len(data) - outputs)).to(self.device)
+        if gate is not None:
+            activation = activation or "silu"
+        return Matrix(data, outputs, inputs, gate is not None, bias=bias, activation=activation)
 
-    def embed(self, table: Matrix, seats: Seats, rows: Rows, out: Tensor) -> None:
+    def embed(
+        self,
+        table: Matrix,
+        seats: Seats,
+        rows: Rows,
+        out: Tensor,
+        scale: float = 1.0,
+        learned: Tensor | None = None,
+    ) -> None:
         self._launch(
             rowwise.embed,
             (len(rows),),
             *(*_strided(seats.tokens), rows.seats, rows.positions),
-            *(*_strided(table.data), table.outputs, table.inputs, *_strided(out)),
+            *(*_strided(table.data), table.outputs, table.inputs),
+            *(None if scale == 1 else float(scale), learned, *_strided(out)),
             **_whole_row(table.inputs),
         )
 
     def rms_norm(
-        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, picks: Tensor | None = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+        *,
+        add: bool = False,
     ) -> None:
-        picking = (self._arrivals, 0) if picks is None else (picks, 1)  # Unread, but an int32.
-        self._launch(
-            rowwise.rms_norm,
-            (len(out),),
-            *(*_strided(x), *picking, x.shape[1], weight, float(epsilon), *_strided(out)),
-            **_whole_row(x.shape[1]),
-        )
+        self._norm(x, weight, None, epsilon, out, picks, add)
+
+    def layer_norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None = None,
+    ) -> None:
+        self._norm(x, weight, bias, epsilon, out, picks, add=False)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         (rows, outputs), weights = out.shape, matrix.data
@@ -87,13 +129,14 @@ class CudaKernels(Kernels):
             matmul.linear,
             (-(-rows // tile.rows), panels, parts if tile.spread else 1),
             *(*_strided(x), rows, matrix.inputs, *_strided(weights), parts, part_depth),
-            *(*_strided(out), outputs, self._scratch, self._arrivals),
+            *(*_strided(out), outputs, matrix.bias, self._scratch, self._arrivals),
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
             STEP=step,
             RAGGED=matrix.inputs % step != 0,
             SPREAD=tile.spread,
             GATED=matrix.gated,
+            ACTIVATION=matrix.activation,
             ADD=add,
             num_warps=tile.warps,
             num_stages=tile.stages,
@@ -108,6 +151,8 @@ class CudaKernels(Kernels):
         rows: Rows,
         out: Tensor,
         window: int | None = None,
+        scale: float | None = None,
+        norms: HeadNorms | None = None,
     ) -> None:
         count, kv_heads, heads = len(rows), cache.kv_heads, out.shape[1] // cache.head_dim
         group, dims = heads // kv_heads, max(16, _power_of_two(cache.head_dim))
@@ -117,6 +162,7 @@ class CudaKernels(Kernels):
             rotate_and_store,
             (count,),
             *(*_strided(qkv), *paging, rotary),
+            *((norms.weights, float(norms.epsilon)) if norms else (None, None)),
             **shape,
             HEAD_BLOCK=_power_of_two(heads),
             KV_BLOCK=_power_of_two(kv_heads),
@@ -131,7 +177,7 @@ class CudaKernels(Kernels):
             attention.attend,
             (count, kv_heads, lanes),
             *(*_strided(qkv), count, *paging, min(window or _NO_WINDOW, _NO_WINDOW)),
-            *(math.log2(math.e) * cache.head_dim**-0.5, *_strided(out), *lane_results),
+            *(math.log2(math.e) * (scale or cache.head_dim**-0.5), *_strided(out), *lane_results),
             **shape,
             QUERIES=max(64, _power_of_two(group)),
             BLOCK=64 if narrow else 32,
@@ -182,6 +228,25 @@ class CudaKernels(Kernels):
 
     def close(self) -> None:
         """Torch frees the memory along with the tensors."""
+
+    def _norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        out: Tensor,
+        picks: Tensor | None,
+        add: bool,
+    ) -> None:
+        picking = (self._arrivals, 0) if picks is None else (picks, 1)  # Unread, but an int32.
+        self._launch(
+            rowwise.norm,
+            (len(out),),
+            *(*_strided(x), *picking, x.shape[1], weight, bias, float(epsilon), *_strided(out)),
+            ADD=add,
+            **_whole_row(x.shape[1]),
+        )
 
 
 def _strided(tensor: Tensor) -> tuple[Tensor, int]:

@@ -1,4 +1,4 @@
-"""Rotary embedding, fused with the store into the cache: [page][head][slot][dimension]."""
+"""Head norms, rotary embedding and the store into the cache: [page][head][slot][dimension]."""
 
 import triton
 import triton.language as tl
@@ -29,6 +29,17 @@ def _store_halves(first: Block, a: Block, b: Block, wanted: Block, HALF: tl.cons
     tl.store(first + HALF, b.to(first.dtype.element_ty), mask=wanted)
 
 
+@triton.jit
+def _normalized(
+    a: Block, b: Block, weights: Block, wanted: Block, epsilon: Scalar, HALF: tl.constexpr
+) -> tuple[Block, Block]:
+    """The RMS norm of each head, [heads, dimensions] in two halves."""
+    squares = tl.sum(a * a + b * b, axis=1)[:, None]
+    scale = 1.0 / tl.sqrt_rn(squares / (2 * HALF) + epsilon)
+    weight_a, weight_b = _halves(weights, wanted, HALF)
+    return a * scale * weight_a, b * scale * weight_b
+
+
 @triton.jit(do_not_specialize=["seats", "positions", "pages_stride"])
 def rotate_and_store(
     qkv: Pointer,
@@ -40,6 +51,8 @@ def rotate_and_store(
     keys: Pointer,
     values: Pointer,
     rotary: Pointer,
+    norms: Pointer,  # [2, HEAD_DIM], or None.
+    epsilon: Scalar,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -64,6 +77,9 @@ def rotate_and_store(
     key, is_key = x + (KV_HEADS * GROUP + kv_head) * HEAD_DIM, (kv_head < KV_HEADS) & (d < HALF)
     ka, kb = _halves(key, is_key, HALF)
     va, vb = _halves(key + KV_HEADS * HEAD_DIM, is_key, HALF)
+    if norms is not None:
+        qa, qb = _normalized(qa, qb, norms + d, d < HALF, epsilon, HALF)
+        ka, kb = _normalized(ka, kb, norms + HEAD_DIM + d, d < HALF, epsilon, HALF)
     page = tl.load(pages + seat * pages_stride + position // PAGE_SIZE)
     tl.debug_barrier()  # Several threads may read a query that one of them overwrites.
     _store_halves(queries, qa * cos - qb * sin, qb * cos + qa * sin, is_query, HALF)

@@ -1,14 +1,19 @@
-"""Matmul on tensor cores, with the activation or the residual's add fused in.
+"""Matmul on tensor cores, with the bias, the activation and the residual's add fused in.
 
 It computes weights·xᵀ, so that the batch is the instruction's flexible side and one row takes the
 same instructions as thousands. A sum is cut into parts at fixed inputs. Each part is one chain
 from zero, and the parts are added in order, whether one program computed them or several.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from lockstep_generator.kernels.cuda.language import Block, Pointer, Scalar
+
+_GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
+_GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 
 
 @triton.jit
@@ -38,17 +43,34 @@ def _multiply(
 
 
 @triton.jit
+def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
+    """Both are x times a sigmoid, since (1 + tanh u) / 2 is the sigmoid of 2u."""
+    z = x
+    if ACTIVATION == "gelu":
+        z = x * (x * x * _GELU_CUBIC + _GELU_LINEAR)
+    return x / (tl.exp(-z) + 1.0)
+
+
+@triton.jit
 def _finish(
     sums: Block,  # [ROWS, OUTPUTS]
     out: Block,  # [ROWS, 1] pointers
     live: Block,
     outputs: Scalar,
+    bias: Pointer,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
+    if bias is not None:
+        sums += tl.load(bias + tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1]))[
+            None, :
+        ]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
-        result = gate / (tl.exp(-gate) + 1.0) * up
+        result = _activate(gate, ACTIVATION) * up
+    elif ACTIVATION is not None:
+        result = _activate(sums, ACTIVATION)
     else:
         result = sums
     column = tl.program_id(1) * result.shape[1] + tl.arange(0, result.shape[1])[None, :]
@@ -71,6 +93,7 @@ def linear(
     out: Pointer,
     out_stride: Scalar,
     outputs: Scalar,
+    bias: Pointer,  # Padded like the weights, or None.
     partials: Pointer,  # [panels, parts, ROWS, OUTPUTS]
     arrivals: Pointer,  # [panels], zero between launches
     OUTPUTS: tl.constexpr,
@@ -79,6 +102,7 @@ def linear(
     RAGGED: tl.constexpr,  # Whether the inputs end within a step.
     SPREAD: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
 ) -> None:
     """The grid is [tiles of rows, panels of outputs], or if spread [1, panels, parts]."""
@@ -108,10 +132,10 @@ def linear(
             for part in range(parts):
                 place = places + part * ROWS * OUTPUTS
                 total += tl.load(place, mask=live[None, :], other=0.0, cache_modifier=".cg")
-            _finish(tl.trans(total), out_rows, live[:, None], outputs, GATED, ADD)
+            _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
     else:
         for part in range(parts):
             start = part * part_depth
             end = tl.minimum(start + part_depth, inputs)
             total += _multiply(weight_rows, x_rows, live[None, :], start, end, STEP, RAGGED)
-        _finish(tl.trans(total), out_rows, live[:, None], outputs, GATED, ADD)
+        _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)

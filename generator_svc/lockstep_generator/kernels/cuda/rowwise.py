@@ -16,6 +16,8 @@ def embed(
     table_stride: Scalar,
     vocab_size: Scalar,
     width: Scalar,
+    scale: Scalar,  # Or None.
+    learned: Pointer,  # [positions, width], or None.
     out: Pointer,
     out_stride: Scalar,
     BLOCK: tl.constexpr,
@@ -26,22 +28,31 @@ def embed(
     column = tl.arange(0, BLOCK)
     source = table + token.to(tl.int64) * table_stride + column
     values = tl.load(source, mask=(column < width) & (token < vocab_size), other=0.0)
-    tl.store(out + row * out_stride + column, values.to(tl.float32), mask=column < width)
+    values = values.to(tl.float32)
+    if scale is not None:
+        values *= scale
+    if learned is not None:
+        source = learned + position.to(tl.int64) * width + column
+        values += tl.load(source, mask=(column < width) & (seat >= 0), other=0.0)
+    tl.store(out + row * out_stride + column, values, mask=column < width)
 
 
 @triton.jit(do_not_specialize=["picks", "picked"])
-def rms_norm(
+def norm(
     x: Pointer,
     x_stride: Scalar,
     picks: Pointer,
     picked: Scalar,  # Not a constant: picked or not, a row goes through the same machine code.
     width: Scalar,
     weight: Pointer,
+    bias: Pointer,  # Or None.
     epsilon: Scalar,
     out: Pointer,
     out_stride: Scalar,
+    ADD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Layer norm if there is a bias, else RMS norm."""
     row = tl.program_id(0)
     source = tl.load(picks + row, mask=picked != 0, other=row).to(tl.int64)
     if source < 0:
@@ -49,9 +60,16 @@ def rms_norm(
     column = tl.arange(0, BLOCK)
     inside = column < width
     values = tl.load(x + source * x_stride + column, mask=inside, other=0.0)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     scale = 1.0 / tl.sqrt_rn(tl.sum(values * values) / width + epsilon)
     normed = values * scale * tl.load(weight + column, mask=inside)
     target = out + row.to(tl.int64) * out_stride + column
+    if bias is not None:
+        normed += tl.load(bias + column, mask=inside)
+    if ADD:
+        normed += tl.load(target, mask=inside)
+        tl.debug_barrier()  # In a narrow row, several threads read what one of them overwrites.
     tl.store(target, normed.to(out.dtype.element_ty), mask=inside)
 
 
