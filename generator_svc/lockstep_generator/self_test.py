@@ -9,19 +9,20 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention, silu
+from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from lockstep.hub import first_line
 from lockstep.startup import StartupError
 from lockstep_generator.execution.seating import Seating
-from lockstep_generator.kernels.interface import Kernels, Rows, Scores
+from lockstep_generator.kernels.interface import HeadNorms, Kernels, Rows, Scores
 from lockstep_generator.limits import Limits
-from lockstep_generator.models.config import ModelConfig
+from lockstep_generator.models.description import Attention, ModelConfig
 from lockstep_generator.models.rotary import rotary_table
 from lockstep_generator.scheduling.pages import pages_for
 
 _FEW = 3
 _LENGTH = 260  # Long enough for attention to be split.
+_WINDOW = 100  # A longer one is cut to this, so that it hides something.
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class _Trial:
 
 def self_test(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> None:
     bench = _Bench(kernels, config, dtype)
-    for kernel in (bench.embed, bench.rms_norm, bench.linear, bench.attention, bench.sample):
+    norm = bench.layer_norm if config.layer_norm else bench.rms_norm
+    for kernel in (bench.embed, norm, bench.linear, bench.attention, bench.sample):
         _demand(kernels, kernel, bench.tolerance)
     _demand(kernels, bench.score, 1e-4)
 
@@ -96,13 +98,22 @@ class _Bench:
         self._seats.pages[0] = self._integers(range(pages_for(_LENGTH))[::-1])
 
     def embed(self) -> Iterator[_Trial]:
-        weight = self._random(16, self._config.hidden_size)
-        table, rows = self._kernels.pack(weight), self._rows(_FEW)
-        out = self._put(torch.zeros(_FEW, weight.shape[1]), torch.float32)
+        kernels, config = self._kernels, self._config
+        weight, scale = self._random(16, config.hidden_size), config.embedding_scale
+        table, rows, expected = (
+            kernels.pack(weight),
+            self._rows(_FEW),
+            weight[:_FEW].float() * scale,
+        )
+        learned = None
+        if config.layout.positions:
+            learned = self._random(*expected.shape).float().to(kernels.device)
+            expected += learned.cpu()
+        out = self._put(torch.zeros(expected.shape), torch.float32)
         yield _Trial(
-            lambda at: self._kernels.embed(table, self._seats, rows[at], out[at]),
+            lambda at: kernels.embed(table, self._seats, rows[at], out[at], scale, learned),
             [out],
-            [weight[:_FEW]],
+            [expected],
         )
 
     def rms_norm(self) -> Iterator[_Trial]:
@@ -110,27 +121,61 @@ class _Bench:
         values, scales = self._random(_FEW, width).float(), self._random(width).float()
         x, weight = self._put(values, torch.float32), scales.to(kernels.device)
         out, picks = self._put(torch.zeros(_FEW, width)), self._integers(range(_FEW))
+        expected = torch.rms_norm(values, (width,), scales, 1e-5)
         for run in (
             lambda at: kernels.rms_norm(x[at], weight, 1e-5, out[at]),
             lambda at: kernels.rms_norm(x, weight, 1e-5, out[at], picks[at]),
         ):
-            yield _Trial(run, [out], [torch.rms_norm(values, (width,), scales, 1e-5)])
+            yield _Trial(run, [out], [expected])
+        if self._config.layout.post_norms:
+            onto = self._put(torch.ones(_FEW, width), torch.float32)
+            yield _Trial(
+                lambda at: kernels.rms_norm(x[at], weight, 1e-5, onto[at], add=True),
+                [onto],
+                [expected + 1],
+            )
+
+    def layer_norm(self) -> Iterator[_Trial]:
+        kernels, width = self._kernels, self._config.hidden_size
+        values, both = self._random(_FEW, width).float() + 1, self._random(2, width).float()
+        x, (weight, bias) = self._put(values, torch.float32), [it.to(kernels.device) for it in both]
+        out, picks = self._put(torch.zeros(_FEW, width)), self._integers(range(_FEW))
+        for run in (
+            lambda at: kernels.layer_norm(x[at], weight, bias, 1e-5, out[at]),
+            lambda at: kernels.layer_norm(x, weight, bias, 1e-5, out[at], picks[at]),
+        ):
+            yield _Trial(run, [out], [torch.layer_norm(values, (width,), both[0], both[1], 1e-5)])
 
     def linear(self) -> Iterator[_Trial]:
         """A GPU cuts the deeper matrix's sums into parts, and picks its tile by the rows."""
+        config = self._config
+        # With a norm after them, a block's results are written, in float32, and not added.
+        last = "float32" if config.layout.post_norms else "added"
+        roles = {"qkv": "plain", "gate_up": "activated", "attention_out": last, "down": last}
+        kinds = {(kind, role in config.biased) for role, kind in roles.items()}
         for inputs in (128, 1024):
-            for kind in ("plain", "gated", "added"):
-                yield self._linear(inputs, gated=kind == "gated", add=kind == "added")
+            for kind, biased in sorted(kinds):
+                yield self._linear(inputs, kind, biased)
 
-    def _linear(self, inputs: int, gated: bool, add: bool) -> _Trial:
+    def _linear(self, inputs: int, kind: str, biased: bool) -> _Trial:
         *sizes, rows = self._kernels.graph_sizes or (1, 5, 29)
-        values = self._random(rows, inputs)
+        add, activation = kind == "added", self._config.activation if kind == "activated" else None
+        gated = bool(activation) and self._config.gated
+        values, bias = self._random(rows, inputs), self._random(80).float()
         weight, gate = self._random(2, 80, inputs) / inputs**0.5
-        expected = values.double() @ weight.double().T + add
-        if gated:
-            expected *= silu(values.double() @ gate.double().T)
-        matrix, x = self._kernels.pack(weight, gate=gate if gated else None), self._put(values)
-        out = self._put(torch.ones(rows, 80), torch.float32 if add else None)
+        expected = values.double() @ weight.double().T + biased * bias + add
+        if activation:
+            z = values.double() @ gate.double().T if gated else expected
+            z = silu(z) if activation == "silu" else gelu(z, approximate="tanh")
+            expected = expected * z if gated else z
+        matrix = self._kernels.pack(
+            weight,
+            gate=gate if gated else None,
+            bias=bias if biased else None,
+            activation=activation,
+        )
+        x, wide = self._put(values), kind in ("added", "float32")
+        out = self._put(torch.ones(rows, 80), torch.float32 if wide else None)
         return _Trial(
             lambda at: self._kernels.linear(x[at], matrix, out[at], add=add),
             [out],
@@ -139,11 +184,22 @@ class _Bench:
         )
 
     def attention(self) -> Iterator[_Trial]:
+        """A layer with a window and one without, if the model has them."""
+        layers = map(self._config.attention, range(self._config.layers))
+        for layer in {layer.window: layer for layer in layers}.values():
+            yield self._attention(layer)
+
+    def _attention(self, layer: Attention) -> _Trial:
         kernels, config, rows = self._kernels, self._config, self._rows(_LENGTH)
         heads, head_dim = [config.heads, config.kv_heads, config.kv_heads], config.head_dim
+        # Sharper scores than the usual would magnify the cache's rounding past the tolerance.
+        window, scale = (
+            layer.window and min(layer.window, _WINDOW),
+            min(layer.scale, head_dim**-0.5),
+        )
         values = self._random(_LENGTH, sum(heads), head_dim)
         values[:, -config.kv_heads :] *= 8  # So that their averages dwarf the tolerance.
-        angles = rotary_table(config.rotary_frequencies, _LENGTH)
+        angles = rotary_table(layer.frequencies, _LENGTH)
         cos, sin = angles.chunk(2, dim=1)
 
         def rotated(x: Tensor) -> Tensor:
@@ -151,9 +207,14 @@ class _Bench:
             return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
 
         q, k, v = values.float().transpose(0, 1).split_with_sizes(heads)
-        seen = torch.ones(_FEW, _LENGTH, dtype=torch.bool).tril(_LENGTH - _FEW)
+        norms = None
+        if config.layout.head_norms:
+            weights = 0.8 + self._random(2, head_dim).float() / 4
+            q, k = (torch.rms_norm(x, (head_dim,), weights[i], 1e-5) for i, x in enumerate((q, k)))
+            norms = HeadNorms(weights.to(kernels.device), 1e-5)
+        seen = torch.ones(_LENGTH, _LENGTH, dtype=torch.bool).tril().triu(1 - (window or _LENGTH))
         expected = scaled_dot_product_attention(
-            rotated(q)[:, -_FEW:], rotated(k), v, seen, enable_gqa=True
+            rotated(q)[:, -_FEW:], rotated(k), v, seen[-_FEW:], scale=scale, enable_gqa=True
         )
         dtype = kernels.cache_dtype(self._dtype)
         cache = kernels.new_cache(pages_for(_LENGTH), config.kv_heads, head_dim, dtype)
@@ -161,12 +222,13 @@ class _Bench:
             half.fill_(torch.nan)
         qkv, rotary = self._put(values.flatten(1)), angles.to(kernels.device)
         out = self._put(torch.zeros(_LENGTH, config.heads * head_dim))
-        yield _Trial(
-            lambda at: kernels.attention(qkv[at], rotary, cache, self._seats, rows[at], out[at]),
-            [out, qkv],
-            [expected.transpose(0, 1).flatten(1)],
-            (1, 9),
-        )
+
+        def run(at: slice) -> None:
+            kernels.attention(
+                qkv[at], rotary, cache, self._seats, rows[at], out[at], window, scale, norms
+            )
+
+        return _Trial(run, [out, qkv], [expected.transpose(0, 1).flatten(1)], (1, 9))
 
     def sample(self) -> Iterator[_Trial]:
         seats, rows, values = self._seats, self._rows(_FEW), self._logits()

@@ -8,6 +8,7 @@ import torch
 from lockstep.settings import Settings
 from lockstep.startup import StartupError
 from lockstep_generator.capacity import plan_capacity
+from tests.support.families import write_config, write_family
 from tests.support.models import edit_weights, write_model
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
 
@@ -25,10 +26,10 @@ def refusal(workshop, **settings):
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic rope scaling"),
-        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "yarn rope scaling"),
+        ({"rope_scaling": {"type": "proportional"}}, "proportional rope scaling"),
         ({"num_key_value_heads": 4}, "equal groups"),
         ({"rms_norm_eps": "small"}, "rms_norm_eps"),
     ],
@@ -112,3 +113,17 @@ def test_the_fingerprint_follows_what_changes_bits_and_nothing_else(workshop, dr
         variant("end", eos_token_id=3),
     }
     assert (len(same), len(same | others)) == (1, 6)
+
+
+def test_the_fingerprint_follows_a_familys_own_options(workshop, tmp_path):
+    model = write_family(tmp_path, "gemma3_text")
+    changes = [
+        {},
+        {"sliding_window": 12},
+        {"sliding_window_pattern": 3},
+        {"rope_local_base_freq": 60.0},
+        {"query_pre_attn_scalar": 32},
+        {"hidden_activation": "silu"},
+    ]
+    folders = (write_config(model, "gemma3_text", **change) for change in changes)
+    assert len({workshop.models(model=folder).fingerprint for folder in folders}) == len(changes)

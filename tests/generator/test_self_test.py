@@ -9,6 +9,7 @@ from lockstep.startup import StartupError
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.models.config import read_config
 from lockstep_generator.self_test import self_test
+from tests.support.families import write_config
 
 
 @pytest.fixture
@@ -41,6 +42,26 @@ def test_a_wrong_result_is_refused(check, kernels, monkeypatch):
     spoil(monkeypatch, kernels, "rms_norm", 3, lambda out: out.mul_(1.2))
     with pytest.raises(StartupError, match=r"The rms_norm kernel .* disagrees with torch\.$"):
         check()
+
+
+@pytest.mark.parametrize(
+    ("family", "kernel", "keeps"),
+    [("gpt2", "embed", 5), ("gemma3_text", "embed", 4), ("gemma3_text", "rms_norm", 5)],
+)
+def test_a_kernel_that_drops_an_option_is_refused(
+    kernels, monkeypatch, tmp_path, family, kernel, keeps
+):
+    sound = getattr(kernels, kernel)
+    monkeypatch.setattr(kernels, kernel, lambda *arguments, **_: sound(*arguments[:keeps]))
+    config = read_config(family, write_config(tmp_path, family))
+    with pytest.raises(StartupError, match=rf"The {kernel} kernel .* disagrees with torch\.$"):
+        self_test(kernels, config, torch.float16)
+
+
+def test_a_wrong_layer_norm_is_refused(kernels, monkeypatch, tmp_path):
+    spoil(monkeypatch, kernels, "layer_norm", 4, lambda out: out.mul_(1.2))
+    with pytest.raises(StartupError, match=r"The layer_norm kernel .* disagrees with torch\.$"):
+        self_test(kernels, read_config("gpt2", write_config(tmp_path, "gpt2")), torch.float16)
 
 
 def test_a_graph_that_does_nothing_is_refused(check, kernels, monkeypatch):

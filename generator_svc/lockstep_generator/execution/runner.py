@@ -12,7 +12,6 @@ from lockstep_generator.execution.transfer import Upload
 from lockstep_generator.kernels.interface import Kernels, Rows
 from lockstep_generator.models.config import ModelConfig
 from lockstep_generator.models.decoder import Decoder
-from lockstep_generator.models.rotary import rotary_table
 
 # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary of memory.
 LOGIT_ROWS = 96
@@ -57,7 +56,7 @@ class ModelRunner:
         self.kernels, self.seating, self.max_rows = kernels, seating, max_rows
         self.max_length = min(max_length, config.context_length)
         self._decoder = decoder
-        self._rotary = rotary_table(config.rotary_frequencies, self.max_length).to(kernels.device)
+        self._rotary = decoder.new_rotary(self.max_length)
         dtype = kernels.cache_dtype(decoder.dtype)
         self._caches = [
             kernels.new_cache(pages, config.kv_heads, config.head_dim, dtype)

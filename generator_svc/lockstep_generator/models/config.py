@@ -1,36 +1,36 @@
 """Reads a model's description. What the decoder does not implement is refused by name."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lockstep.hub import first_line
 from lockstep.startup import StartupError
-from lockstep_generator.models.rotary import frequencies
+from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.families import FAMILIES, Family
 
-_REQUIRED = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "quantization_config": None,
-}
+__all__ = ["ModelConfig", "read_config", "read_json"]
 
-
-@dataclass(frozen=True)
-class ModelConfig:
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_epsilon: float
-    rotary_frequencies: tuple[float, ...]
-    tied_embeddings: bool
-    context_length: int
-    end_token_ids: tuple[int, ...]
+# In any family, these must be absent, null or false.
+_REFUSED = (
+    "quantization_config",
+    "quantization",
+    "num_experts",
+    "num_local_experts",
+    "mlp_bias",
+    "lm_head_bias",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "use_bidirectional_attention",
+    "add_cross_attention",
+    "attention_chunk_size",
+    "dual_chunk_attention_config",
+    "rope_interleaved",
+    "use_mrope",
+    "per_layer_config",
+    "pruned_heads",
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -47,18 +47,11 @@ def read_config(name: str, folder: Path) -> ModelConfig:
     if not (folder / "config.json").is_file():
         raise StartupError(f"The model {name!r} has no config.json.")
     stored = read_json(folder / "config.json")
-    architectures = stored.get("architectures") or ["LlamaForCausalLM"]
-    if stored.get("model_type") != "llama" or architectures != ["LlamaForCausalLM"]:
-        found = (stored.get("architectures") or [stored.get("model_type")])[0]
-        raise StartupError(
-            f"The model {name!r} has the architecture {found}, and only LlamaForCausalLM is "
-            "supported."
-        )
-    for option, wanted in _REQUIRED.items():
-        if stored.get(option, wanted) != wanted:
-            raise StartupError(f"The model {name!r} sets {option}, which is not supported.")
     try:
-        return _describe(stored, folder)
+        family = _family(name, stored)
+        for part in (stored, stored.get("text_config") or {}):
+            _refuse_options(name, part, family)
+        return _describe(stored, family, folder)
     except StartupError:
         raise
     except Exception as error:  # transformers raises many kinds for a wrong value.
@@ -66,28 +59,36 @@ def read_config(name: str, folder: Path) -> ModelConfig:
         raise StartupError(f"The config of {name!r} cannot be used ({problem}).") from error
 
 
-def _describe(stored: dict[str, Any], folder: Path) -> ModelConfig:
-    from transformers import LlamaConfig  # It knows the defaults and the older spellings.
+def _family(name: str, stored: dict[str, Any]) -> Family:
+    family, named = FAMILIES.get(stored.get("model_type", "")), stored.get("architectures") or []
+    if family is None or not set(named) <= set(family.architectures):
+        known = ", ".join(each.architectures[0] for each in FAMILIES.values())
+        raise StartupError(
+            f"The model {name!r} has the architecture {', '.join(named) or 'of no name'} with the "
+            f"model_type {stored.get('model_type')}, and only these are supported: {known}."
+        )
+    return family
 
-    config: Any = LlamaConfig.from_dict(stored)
-    if config.num_attention_heads % config.num_key_value_heads or config.head_dim % 2:
+
+def _refuse_options(name: str, stored: dict[str, Any], family: Family) -> None:
+    options = [option for option in (*_REFUSED, *family.refused) if stored.get(option)]
+    if stored.get("is_causal") is False:
+        options.append("is_causal")
+    if options:
+        raise StartupError(f"The model {name!r} sets {options[0]}, which is not supported.")
+
+
+def _describe(stored: dict[str, Any], family: Family, folder: Path) -> ModelConfig:
+    from transformers import CONFIG_MAPPING  # Slow to import, and a refusal does not need it.
+
+    config: Any = CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+    model = family.describe(config)
+    if model.heads % model.kv_heads or model.head_dim % 2:
         raise ValueError("its heads do not form equal groups of an even size")
     generation = folder / "generation_config.json"
     ends = read_json(generation).get("eos_token_id") if generation.is_file() else None
     if ends is None:
-        ends = config.eos_token_id
+        ends = stored.get("eos_token_id", config.get_text_config().eos_token_id)
     ends = {ends} if isinstance(ends, int) else set(ends or ())
-    return ModelConfig(
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        norm_epsilon=config.rms_norm_eps,
-        rotary_frequencies=frequencies(config.rope_parameters, config.head_dim),
-        tied_embeddings=config.tie_word_embeddings,
-        context_length=config.max_position_embeddings,
-        end_token_ids=tuple(sorted(end for end in ends if 0 <= end < config.vocab_size)),
-    )
+    known = sorted(end for end in ends if 0 <= end < model.vocab_size)
+    return replace(model, end_token_ids=tuple(known))

@@ -8,17 +8,9 @@ from torch import Tensor
 
 from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Seats
 from lockstep_generator.models.checkpoint import Checkpoint
-from lockstep_generator.models.config import ModelConfig
-
-
-@dataclass(frozen=True)
-class Layer:
-    attention_norm: Tensor
-    qkv: Matrix
-    attention_out: Matrix
-    mlp_norm: Tensor
-    gate_up: Matrix
-    down: Matrix
+from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.rotary import rotary_table
+from lockstep_generator.models.weights import Norm, WeightReader
 
 
 @dataclass(frozen=True)
@@ -26,6 +18,7 @@ class Workspace:
     """The activations that every layer reuses, each [rows, its width]."""
 
     residual: Tensor
+    branch: Tensor  # A block's result on its way to a post-norm. Of no width without those.
     normed: Tensor
     qkv: Tensor
     attended: Tensor
@@ -40,66 +33,71 @@ class Decoder:
         self, kernels: Kernels, config: ModelConfig, checkpoint: Checkpoint, rounded: bool = False
     ) -> None:
         self.kernels, self.config, self.dtype = kernels, config, checkpoint.dtype
-        hidden, inner, read = config.hidden_size, config.intermediate_size, checkpoint.read
-        q_size, kv_size = config.heads * config.head_dim, config.kv_heads * config.head_dim
-
-        def pack(weight: Tensor, gate: Tensor | None = None) -> Matrix:
-            return kernels.pack(weight, gate=gate, rounded=rounded)
-
-        def norm(name: str) -> Tensor:
-            return read(f"{name}.weight", hidden).to(kernels.device)
-
-        def layer(name: str) -> Layer:
-            parts = zip("qkv", (q_size, kv_size, kv_size), strict=True)
-            qkv = [read(f"{name}.self_attn.{x}_proj.weight", size, hidden) for x, size in parts]
-            return Layer(
-                attention_norm=norm(f"{name}.input_layernorm"),
-                qkv=pack(torch.cat(qkv)),
-                attention_out=pack(read(f"{name}.self_attn.o_proj.weight", hidden, q_size)),
-                mlp_norm=norm(f"{name}.post_attention_layernorm"),
-                gate_up=pack(
-                    read(f"{name}.mlp.up_proj.weight", inner, hidden),
-                    read(f"{name}.mlp.gate_proj.weight", inner, hidden),
-                ),
-                down=pack(read(f"{name}.mlp.down_proj.weight", hidden, inner)),
-            )
-
-        tables = ["model.embed_tokens.weight", "lm_head.weight"]
-        if config.tied_embeddings:  # Either name may be the one that was saved.
-            tables = [next((name for name in tables if name in checkpoint), tables[0])]
-        packed = [pack(read(name, config.vocab_size, hidden)) for name in tables]
-        self._embedding, self._head = packed[0], packed[-1]
-        self._layers = [layer(f"model.layers.{index}") for index in range(config.layers)]
-        self._final_norm = norm("model.norm")
+        reader = WeightReader(kernels, config, checkpoint, rounded)
+        self._embedding, self._head = reader.tables()
+        self._positions = reader.positions()
+        self._layers = [reader.layer(index) for index in range(config.layers)]
+        self._final_norm = reader.norm(config.layout.final_norm)
+        self._attention = [config.attention(index) for index in range(config.layers)]
 
     def new_workspace(self, rows: int) -> Workspace:
-        c = self.config
+        c, new = self.config, self.kernels.new_activations
         qkv, attended = (c.heads + 2 * c.kv_heads) * c.head_dim, c.heads * c.head_dim
         return Workspace(
-            self.kernels.new_activations(rows, c.hidden_size, torch.float32),
-            *(
-                self.kernels.new_activations(rows, width, self.dtype)
-                for width in (c.hidden_size, qkv, attended, c.intermediate_size)
-            ),
+            residual=new(rows, c.hidden_size, torch.float32),
+            branch=new(rows, c.hidden_size if c.layout.post_norms else 0, torch.float32),
+            normed=new(rows, c.hidden_size, self.dtype),
+            qkv=new(rows, qkv, self.dtype),
+            attended=new(rows, attended, self.dtype),
+            gated=new(rows, c.intermediate_size, self.dtype),
         )
 
+    def new_rotary(self, length: int) -> list[Tensor]:
+        """Each layer's rotary table. Layers that turn alike share one."""
+        kinds = [layer.frequencies for layer in self._attention]
+        tables = {kind: rotary_table(kind, length).to(self.kernels.device) for kind in set(kinds)}
+        return [tables[kind] for kind in kinds]
+
     def forward(
-        self, seats: Seats, rows: Rows, caches: Sequence[KVCache], rotary: Tensor, work: Workspace
+        self,
+        seats: Seats,
+        rows: Rows,
+        caches: Sequence[KVCache],
+        rotary: Sequence[Tensor],
+        work: Workspace,
     ) -> None:
         """Fill the caches at these rows, and leave their last states in `work.residual`."""
-        kernels, epsilon = self.kernels, self.config.norm_epsilon
-        kernels.embed(self._embedding, seats, rows, work.residual)
-        for layer, cache in zip(self._layers, caches, strict=True):
-            kernels.rms_norm(work.residual, layer.attention_norm, epsilon, work.normed)
+        kernels, scale = self.kernels, self.config.embedding_scale
+        kernels.embed(self._embedding, seats, rows, work.residual, scale, self._positions)
+        for layer, how, cache, angles in zip(
+            self._layers, self._attention, caches, rotary, strict=True
+        ):
+            self._norm(work.residual, layer.attention_norm, work.normed)
             kernels.linear(work.normed, layer.qkv, work.qkv)
-            kernels.attention(work.qkv, rotary, cache, seats, rows, work.attended)
-            kernels.linear(work.attended, layer.attention_out, work.residual, add=True)
-            kernels.rms_norm(work.residual, layer.mlp_norm, epsilon, work.normed)
+            options = how.window, how.scale, layer.head_norms
+            kernels.attention(work.qkv, angles, cache, seats, rows, work.attended, *options)
+            self._add(work.attended, layer.attention_out, layer.after_attention, work)
+            self._norm(work.residual, layer.mlp_norm, work.normed)
             kernels.linear(work.normed, layer.gate_up, work.gated)
-            kernels.linear(work.gated, layer.down, work.residual, add=True)
+            self._add(work.gated, layer.down, layer.after_mlp, work)
 
     def logits(self, work: Workspace, picks: Tensor, out: Tensor) -> None:
         """The logits of the picked rows of the last forward pass."""
-        normed, epsilon = work.normed[: len(picks)], self.config.norm_epsilon
-        self.kernels.rms_norm(work.residual, self._final_norm, epsilon, normed, picks)
+        normed = work.normed[: len(picks)]
+        self._norm(work.residual, self._final_norm, normed, picks)
         self.kernels.linear(normed, self._head, out)
+
+    def _norm(self, x: Tensor, norm: Norm, out: Tensor, picks: Tensor | None = None) -> None:
+        if norm.bias is None:
+            self.kernels.rms_norm(x, norm.weight, self.config.norm_epsilon, out, picks)
+        else:
+            self.kernels.layer_norm(x, norm.weight, norm.bias, self.config.norm_epsilon, out, picks)
+
+    def _add(self, x: Tensor, matrix: Matrix, post_norm: Norm | None, work: Workspace) -> None:
+        """End a block: project, and add to the residual."""
+        kernels, epsilon = self.kernels, self.config.norm_epsilon
+        if post_norm is None:
+            kernels.linear(x, matrix, work.residual, add=True)
+        else:
+            kernels.linear(x, matrix, work.branch)
+            kernels.rms_norm(work.branch, post_norm.weight, epsilon, work.residual, add=True)

@@ -14,10 +14,12 @@ def frequencies(rope: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
     kind = rope.get("rope_type", "default")
     if kind in ("dynamic", "longrope"):
         raise ValueError(f"{kind} rope scaling makes a token's result depend on later tokens")
-    if kind not in ("default", "linear", "llama3"):
+    if kind not in ("default", "linear", "llama3", "yarn"):
         raise ValueError(f"{kind} rope scaling is not supported")
     if rope.get("partial_rotary_factor") not in (None, 1):
         raise ValueError("partial_rotary_factor is not supported")
+    if kind != "default" and not rope.get("factor"):
+        raise ValueError(f"{kind} rope scaling needs a factor")
 
     plain = float(rope["rope_theta"]) ** -(np.arange(0, head_dim, 2) / head_dim)
     slowed = plain if kind == "default" else plain / rope["factor"]
@@ -26,8 +28,36 @@ def frequencies(rope: Mapping[str, Any], head_dim: int) -> tuple[float, ...]:
         turns = plain * rope["original_max_position_embeddings"] / math.tau
         kept = np.interp(turns, (rope["low_freq_factor"], rope["high_freq_factor"]), (0, 1))
         slowed = kept * plain + (1 - kept) * slowed
+    elif kind == "yarn":
+        kept = np.interp(np.arange(len(plain)), _yarn_ramp(rope, head_dim), (1, 0))
+        slowed = kept * plain + (1 - kept) * slowed
     # Rounded as the models were trained, which also hides the last bit of this machine's pow.
     return tuple(slowed.astype(np.float32).tolist())
+
+
+def score_gain(rope: Mapping[str, Any]) -> float:
+    """YaRN lengthens queries and keys alike, which multiplies scores by the square."""
+    if rope.get("rope_type") != "yarn":
+        return 1.0
+    growth = 0.1 * math.log(max(rope["factor"], 1))
+    length = rope.get("attention_factor")
+    if length is None:
+        over, under = rope.get("mscale"), rope.get("mscale_all_dim")
+        length = (1 + over * growth) / (1 + under * growth) if over and under else 1 + growth
+    return float(np.float32(length * length))  # Rounded, to hide the last bit of log.
+
+
+def _yarn_ramp(rope: Mapping[str, Any], head_dim: int) -> tuple[float, float]:
+    """The last pair that stays as it is, and the first that is fully slowed."""
+    most = rope["original_max_position_embeddings"] / math.tau  # The turns that pair 0 makes.
+    first, last = (
+        head_dim / 2 * math.log(most / turns, rope["rope_theta"])
+        for turns in (rope.get("beta_fast") or 32, rope.get("beta_slow") or 1)
+    )
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first = max(first, 0)
+    return first, max(min(last, head_dim - 1), first + 1e-3)
 
 
 def rotary_table(frequencies: Sequence[float], length: int) -> Tensor:

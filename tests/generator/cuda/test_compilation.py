@@ -20,18 +20,16 @@ BUILDS = {
     (86, "bfloat16"): REAL[:1],  # Has the least shared memory.
     (90, "float32"): ("toy",),  # No size is a power of two.
 }
-KERNELS = "append attend embed linear merge rms_norm rotate_and_store sample score"
+KERNELS = "append attend embed linear merge norm rotate_and_store sample score"
 
 
-@pytest.fixture(scope="module")
-def reports(pytestconfig):
+def compile_all(root, script, commands):
     """Each in a process of its own: one that interprets cannot compile."""
 
-    def dry_run(build):
-        command = [sys.executable, "-m", "tests.generator.cuda.dry_run", *map(str, build)]
+    def report(arguments):
         done = subprocess.run(
-            [*command, *BUILDS[build]],
-            cwd=pytestconfig.rootpath,
+            [sys.executable, "-m", f"tests.generator.cuda.{script}", *map(str, arguments)],
+            cwd=root,
             env=os.environ | {"TRITON_INTERPRET": "0"},
             capture_output=True,
             text=True,
@@ -39,8 +37,14 @@ def reports(pytestconfig):
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
 
-    with ThreadPoolExecutor(min(len(BUILDS), len(os.sched_getaffinity(0)))) as pool:
-        return dict(zip(BUILDS, pool.map(dry_run, BUILDS), strict=True))
+    with ThreadPoolExecutor(min(len(commands), len(os.sched_getaffinity(0)))) as pool:
+        return list(pool.map(report, commands))
+
+
+@pytest.fixture(scope="module")
+def reports(pytestconfig):
+    commands = [(*build, *models) for build, models in BUILDS.items()]
+    return dict(zip(BUILDS, compile_all(pytestconfig.rootpath, "dry_run", commands), strict=True))
 
 
 @pytest.fixture(params=BUILDS, ids=lambda build: "sm{}-{}".format(*build))
@@ -48,15 +52,27 @@ def build(request):
     return request.param
 
 
-def test_every_kernel_compiles_within_shared_memory(reports, build):
-    kernels = reports[build]["kernels"]
-    assert sorted({kernel["name"] for kernel in kernels}) == KERNELS.split()
-    for kernel in kernels:
+def assert_fit(report):
+    for kernel in report["kernels"]:
         assert kernel["cubin"] > 0
-        assert kernel["shared"] <= reports[build]["shared_memory"], kernel
+        assert kernel["shared"] <= report["shared_memory"], kernel
         assert kernel["scratch"] == 0, "a launch would allocate"
         assert all(atomic.endswith(("u32", "b32")) for atomic in kernel["atomics"]), kernel
         assert not kernel["races"], kernel
+
+
+def test_every_kernel_compiles_within_shared_memory(reports, build):
+    assert sorted({kernel["name"] for kernel in reports[build]["kernels"]}) == KERNELS.split()
+    assert_fit(reports[build])
+
+
+def test_what_the_other_families_add_compiles(pytestconfig):
+    ampere, hopper = compile_all(pytestconfig.rootpath, "dry_families", [(80,), (90,)])
+    for report, product in ((ampere, "mma m16 k16"), (hopper, "wgmma m64 k16")):
+        assert_fit(report)
+        variants = Counter(kernel["name"] for kernel in report["kernels"])
+        assert (variants["embed"], variants["norm"], variants["rotate_and_store"]) == (2, 3, 2)
+        assert {name for kernel in report["kernels"] for name in kernel["products"]} == {product}
 
 
 def test_every_tile_multiplies_with_the_same_instruction(reports, build):

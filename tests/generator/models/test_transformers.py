@@ -6,12 +6,13 @@ from collections import Counter
 import pytest
 import torch
 from scipy.stats import chisquare
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from lockstep.settings import DEFAULT_DRAFT
 from lockstep_generator.request import Request, Sampling
-from tests.support.engines import random_ids, run, run_one
+from tests.support.engines import random_ids, run
 from tests.support.models import write_model
+from tests.support.reference import largest_error, reference
 
 LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -20,23 +21,6 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-
-
-def reference(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
-
-
-def largest_error(engine, model, prompt, max_tokens):
-    """Over the prompt's tokens, generated ones, and five alternatives for each."""
-    request = Request(
-        tuple(prompt), max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=5
-    )
-    answer = run_one(engine, request)
-    expected = reference(model)(torch.tensor([[*prompt, *answer.ids]])).logits[0].log_softmax(-1)
-    return max(
-        (row[[it.id, *it.top_ids]] - torch.tensor([it.logprob, *it.top_logprobs])).abs().max()
-        for row, it in zip(expected[:-1], answer.prompt_tokens + answer.tokens, strict=True)
-    )
 
 
 @pytest.mark.parametrize(

@@ -9,25 +9,28 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.cpu.tiles import WIDTH
 from tests.support.engines import Workshop, random_requests, run
+from tests.support.families import write_family
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
 
 AVX2 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
 
 
-def digest_of_answers(model):
-    engine = Workshop({2: load_kernels("cpu", 2)}, model).engine()
-    answers = run(engine, random_requests(random.Random(0), 40, longest_prompt=150))
+def digest_of_answers(*models):
+    kernels = {2: load_kernels("cpu", 2)}
+    requests = random_requests(random.Random(0), 40, longest_prompt=150)
+    answers = [it for model in models for it in run(Workshop(kernels, model).engine(), requests)]
     return hashlib.sha256(repr([answer.bits for answer in answers]).encode()).hexdigest()
 
 
-def compiled_for(name, features, model):
+def compiled_for(name, features, *models):
     return subprocess.run(
-        [sys.executable, "-m", "tests.generator.kernels.cpu.test_instruction_sets", model],
+        [sys.executable, "-m", "tests.generator.kernels.cpu.test_instruction_sets", *models],
         env=os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features},
         cwd=Path(__file__).parents[4],
         capture_output=True,
@@ -35,9 +38,11 @@ def compiled_for(name, features, model):
     )
 
 
-def test_kernels_compiled_for_avx2_give_this_machines_bits(target):
-    other = compiled_for("haswell", AVX2, target)
-    assert other.stdout.split() == ["16", digest_of_answers(target)], other.stderr
+def test_kernels_compiled_for_avx2_give_this_machines_bits(target, tmp_path):
+    others = (write_family(tmp_path / it, it, torch.bfloat16) for it in ("gemma3_text", "gpt2"))
+    models = target, *others
+    other = compiled_for("haswell", AVX2, *models)
+    assert other.stdout.split() == ["16", digest_of_answers(*models)], other.stderr
 
 
 def test_a_cpu_without_fused_multiply_add_is_refused(target):
@@ -45,4 +50,4 @@ def test_a_cpu_without_fused_multiply_add_is_refused(target):
 
 
 if __name__ == "__main__":
-    print(WIDTH, digest_of_answers(sys.argv[1]))
+    print(WIDTH, digest_of_answers(*sys.argv[1:]))

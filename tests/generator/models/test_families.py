@@ -1,0 +1,144 @@
+"""Every family agrees with transformers, keeps the promise, and drafts for the others."""
+
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from lockstep_generator.models.config import read_config
+from lockstep_generator.models.families import FAMILIES
+from lockstep_generator.request import Request, Sampling
+from lockstep_generator.self_test import self_test
+from tests.support.engines import random_ids, random_requests, run, run_one
+from tests.support.families import WINDOW, write_family
+from tests.support.models import edit_weights
+from tests.support.reference import largest_error
+
+PROMPT = random_ids(random.Random(0), 9 * WINDOW)
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """In bfloat16, by family."""
+    return {it: write_family(tmp_path_factory.mktemp(it), it, torch.bfloat16) for it in FAMILIES}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-4), ("auto", 0.03)])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_agrees_with_transformers(workshop, models, family, dtype, tolerance):
+    engine = workshop.engine(model=models[family], dtype=dtype)
+    assert largest_error(engine, models[family], PROMPT, 20) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {"hidden_act": "gelu_pytorch_tanh", "num_key_value_heads": None}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen2", {"use_sliding_window": False, "tie_word_embeddings": False}),
+        ("qwen2", {"rope_scaling": YARN}),
+        ("qwen3", {"rope_scaling": YARN | {"beta_fast": 4, "beta_slow": 2, "truncate": False}}),
+        ("qwen3", {"rope_scaling": YARN | {"attention_factor": 0.8}, "attention_bias": True}),
+        ("qwen3", {"rope_scaling": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 0}),
+        ("gemma3_text", {"attention_bias": True, "tie_word_embeddings": False}),
+        ("gemma3", {"tie_word_embeddings": False}),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
+        ("gpt2", {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False}),
+        ("gpt2", {"activation_function": "silu"}),
+        ("gpt2", {"activation_function": "gelu_fast"}),
+    ],
+    ids=str,
+)
+def test_options(workshop, tmp_path, family, options):
+    model = write_family(tmp_path, family, **options)
+    assert largest_error(workshop.engine(model=model), model, PROMPT, 3) < 1e-3
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_older_and_newer_config_keys_mean_the_same(models, tmp_path, family):
+    newer = write_family(tmp_path, family, respelled=True)
+    assert read_config("newer", Path(newer)) == read_config("older", Path(models[family]))
+
+
+@pytest.mark.parametrize(
+    ("family", "old", "new"),
+    [
+        ("gpt2", "transformer.", ""),
+        ("qwen2", "model.embed_tokens.", "lm_head."),
+        ("gemma3", "language_model.model.", "model.language_model."),
+    ],
+)
+def test_other_names_for_the_same_weights(workshop, tmp_path, family, old, new):
+    def rename(weights):
+        keys = [key for key in weights if key.startswith(old)]
+        assert keys
+        weights.update({new + key.removeprefix(old): weights.pop(key) for key in keys})
+
+    model = write_family(tmp_path, family)
+    before = workshop.models(model=model).fingerprint
+    assert workshop.models(model=edit_weights(model, rename)).fingerprint == before
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_passes_the_self_test(kernels, models, family):
+    assert self_test(kernels, read_config(family, Path(models[family])), torch.bfloat16) is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_keeps_the_promise(workshop, models, family):
+    """Alone against chunked, batched, cached, preempted, and drafted by each family in turn."""
+    rng, model = random.Random(family), models[family]
+    requests = random_requests(rng, 12, longest_output=40)
+    plain = workshop.engine(model=model, threads=1, no_prefix_cache=True)
+    expected = [run_one(plain, request).bits for request in requests] * 2
+    cached = preemptions = 0
+    for draft in (None, *models.values()):
+        engine = workshop.engine(
+            model=model,
+            draft=draft,
+            speculate=rng.randint(2, 5) if draft else "off",
+            max_num_batched_tokens=rng.choice([13, 17, 64]),
+            kv_cache_tokens=rng.choice([112, 160]),
+        )
+        answers = run(engine, requests * 2, [rng.randrange(20) for _ in expected])
+        assert [answer.bits for answer in answers] == expected, draft
+        guesses = sum(answer.sequence.guesses for answer in answers)
+        kept = sum(answer.sequence.kept_guesses for answer in answers)
+        assert (guesses > 0) == bool(draft)
+        assert (kept == guesses) == (draft in (None, model))
+        cached += sum(answer.sequence.cached_tokens for answer in answers)
+        preemptions += engine.scheduler.preemptions
+    assert cached > 0
+    assert preemptions > 0
+
+
+def test_a_draft_stops_guessing_where_its_learned_positions_end(workshop, models, tmp_path):
+    draft = write_family(tmp_path, "gpt2", n_positions=20)
+    request = Request(PROMPT[:10], max_tokens=60, ignore_eos=True, logprobs=1)
+    answer = run_one(workshop.engine(model=models["qwen3"], draft=draft, speculate=4), request)
+    assert answer.bits == run_one(workshop.engine(model=models["qwen3"]), request).bits
+    assert answer.sequence.guesses > 0
+
+
+def test_gpt2_with_distilgpt2_as_its_draft(workshop):
+    text = "The lighthouse keeper wrote in his log that the winter of 1854 was the worst. " * 3
+    prompt = tuple(AutoTokenizer.from_pretrained(GPT2)(text)["input_ids"])
+    small = {"kv_cache_tokens": 512, "max_num_batched_tokens": 40}
+    assert largest_error(workshop.engine(model=DISTILGPT2, **small), DISTILGPT2, prompt, 8) < 2e-3
+    plain = workshop.engine(model=GPT2, no_prefix_cache=True, **small)
+    assert largest_error(plain, GPT2, prompt, 8) < 2e-3
+
+    requests = [
+        Request(prompt[:length], Sampling(7, temperature), max_tokens=24, logprobs=3)
+        for length, temperature in ((5, 0.0), (20, 0.8), (37, 1.0))
+    ]
+    answers = run(workshop.engine(model=GPT2, draft=DISTILGPT2, speculate=3, **small), requests)
+    assert [answer.bits for answer in answers] == [run_one(plain, it).bits for it in requests]
+    guesses = sum(answer.sequence.guesses for answer in answers)
+    assert guesses / 4 < sum(answer.sequence.kept_guesses for answer in answers) < guesses

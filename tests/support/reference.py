@@ -1,0 +1,28 @@
+"""transformers in float32, as the measure of what is right."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from lockstep_generator.request import Request
+from tests.support.engines import run_one
+
+
+def reference(model):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+
+
+def largest_error(engine, model, prompt, max_tokens):
+    request = Request(
+        tuple(prompt), max_tokens=max_tokens, ignore_eos=True, logprobs=5, prompt_logprobs=5
+    )
+    return error_of(run_one(engine, request), model, prompt)
+
+
+def error_of(answer, model, prompt):
+    """The largest, over the prompt's tokens, generated ones, and the alternatives to each."""
+    expected = reference(model)(torch.tensor([[*prompt, *answer.ids]])).logits[0].log_softmax(-1)
+    errors = [
+        row[[it.id, *it.top_ids]] - torch.tensor([it.logprob, *it.top_logprobs])
+        for row, it in zip(expected[:-1], answer.prompt_tokens + answer.tokens, strict=True)
+    ]
+    return torch.cat(errors).abs().max().item()
