@@ -14,8 +14,10 @@ from lockstep_tokenizer.tools.brackets import Brackets
 from lockstep_tokenizer.tools.forms import END_THINK, THINK, Form
 
 _OTHER_KEY = re.compile(r'\{\s*"(?!(?:name|arguments|parameters|type|id)")[^"]*"')
-# Room for the longest name, an id and their markers.
-_LONGEST_HEAD = 200
+# What is held is read again with each token, so these keep the cost linear. The first has room
+# for the longest name, an id and their markers.
+_LONGEST_HEAD = 256
+_LONGEST_SPACE = 64
 
 
 class Listener(Protocol):
@@ -69,7 +71,8 @@ class Parser:
         bare = self._form.bare and not self._json_answer and text.startswith("{")
         if self._names and (bare or text.startswith(self._opener)):
             return self._go(self._in_head)
-        if self._may_become(text, self._think) or self._may_become(text, self._opener):
+        may_wait = not self._ended and len(self._held) - len(text) <= _LONGEST_SPACE
+        if may_wait and (self._think.startswith(text) or self._opener.startswith(text)):
             return False
         return self._go(self._in_text if self._names and not self._json_answer else self._in_rest)
 
@@ -91,18 +94,19 @@ class Parser:
     def _in_head(self) -> bool:
         held, lead = self._held, self._lead.match(self._held)
         start = lead.end() if lead else 0
-        if (head := self._head.match(held, start)) and head[1] in self._names:
+        head = self._head.match(held, start, start + _LONGEST_HEAD)
+        if head and head[1] in self._names:
             self._take(head.end())
             self._listener.call(head[1])
             return self._go(self._in_arguments)
         if self._form.key is None:
-            waits = not head and len(held) - start < _LONGEST_HEAD and not self._ended
+            waits = not head and len(held) < _LONGEST_HEAD and not self._ended
             return not waits and self._give_up(start)
-        if start == len(held) and not self._ended:
+        if start == len(held) < _LONGEST_HEAD and not self._ended:
             return False
         if not held.startswith("{", start):
             return self._give_up(start)
-        if head or _OTHER_KEY.match(held, start):
+        if head or _OTHER_KEY.match(held, start, start + _LONGEST_HEAD):
             return self._give_up(start + 1)
         return self._await_whole_call(start)
 
@@ -164,11 +168,8 @@ class Parser:
         if not found:
             starts = range(max(0, len(held) - len(marker) + 1), len(held) + 1)
             end = next(at for at in starts if marker.startswith(held[at:]))
-        report(self._take(len(held[:end].rstrip())))
+        report(self._take(max(len(held[:end].rstrip()), end - _LONGEST_SPACE)))
         return found
-
-    def _may_become(self, text: str, marker: str) -> bool:
-        return not self._ended and marker.startswith(text)
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
