@@ -16,8 +16,9 @@ from lockstep_generator.capacity import Capacity, plan_capacity
 from lockstep_generator.execution.runner import cache_bytes_a_token
 from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.models.checkpoint import Checkpoint, weight_files
-from lockstep_generator.models.config import ModelConfig, read_config
+from lockstep_generator.models.config import read_config
 from lockstep_generator.models.decoder import Decoder
+from lockstep_generator.models.description import ModelConfig
 
 logger = logging.getLogger(__name__)
 
