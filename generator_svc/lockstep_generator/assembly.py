@@ -8,7 +8,7 @@ from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.runner import Batch, ModelRunner
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.execution.transfer import download
-from lockstep_generator.grammar import GrammarCompiler
+from lockstep_generator.grammars.compiler import GrammarCompiler
 from lockstep_generator.limits import Limits
 from lockstep_generator.loading import Models
 from lockstep_generator.models.decoder import Decoder

@@ -6,7 +6,7 @@ from lockstep.errors import LockstepError
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.failures import report
-from lockstep_generator.grammar import GrammarCompiler
+from lockstep_generator.grammars.compiler import GrammarCompiler
 from lockstep_generator.limits import Limits
 from lockstep_generator.request import Request
 from lockstep_generator.scheduling.scheduler import Scheduler

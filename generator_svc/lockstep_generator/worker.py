@@ -104,13 +104,11 @@ async def _merged(inbox: asyncio.Queue[Update]) -> AsyncIterator[Update]:
         while not (inbox.empty() or parts[-1].finish_reason or parts[-1].error):
             parts.append(inbox.get_nowait())
         last = parts[-1]
+        scores = [token for part in parts for token in part.prompt_tokens]
+        tokens = [token for part in parts for token in part.tokens]
+        if scores or tokens or last.finish_reason:
+            yield Update(last.sequence, scores, tokens, last.finish_reason)
         if last.error:
             raise last.error
-        yield Update(
-            last.sequence,
-            [token for part in parts for token in part.prompt_tokens],
-            [token for part in parts for token in part.tokens],
-            last.finish_reason,
-        )
         if last.finish_reason:
             return

@@ -35,6 +35,10 @@ SCHEMAS = [
     ),
     short_list({"$ref": "#/$defs/point"}) | {"$defs": {"point": closed(x={"const": 1.5}, y=NAME)}},
 ]
+CHAIN = {
+    "$ref": "#/$defs/0",
+    "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(3000)} | {3000: {"type": "null"}},
+}
 
 
 def bound(kind, text, seed=0, **options):
@@ -115,6 +119,19 @@ def test_a_resumed_answer_takes_up_its_place_in_the_grammar(plain, two_hundred):
         assert rest.bits == ([], answer.bits[1][cut:], answer.finish_reason)
 
 
+@pytest.mark.parametrize("option", ['stop=";"', "max_tokens=3"])
+def test_a_grammar_that_cannot_be_rolled_back(workshop, folders, plain, option):
+    engine = workshop.engine(model=folders["self"], draft=folders["other"], speculate=3)
+    text = f'start: a "X" a\na[{option}]: /[a-z ]*/'
+    requests = [bound("grammar", text, seed, max_tokens=30) for seed in range(10)]
+    assert [it.bits for it in run(engine, requests)] == [it.bits for it in run(plain, requests)]
+
+
+def test_a_grammar_can_name_a_special_token(plain):
+    for name in ("<|im_start|>", "<[1]>"):
+        assert run_one(plain, bound("grammar", f'start: {name} "a"')).ids == [1, 3 + ord("a"), 2]
+
+
 def test_forced_tokens_are_guessed_with_no_draft(workshop, folders, text_of):
     engine = workshop.engine(model=folders["self"], speculate=1)
     answer = run_one(engine, bound("choice", ["Quickly, five boxing wizards jump."]))
@@ -158,6 +175,8 @@ def test_each_kind_of_constraint(plain, text_of, kind, text, pattern):
         ("grammar", "start: " + "(" * 9000 + '"x"' + ")" * 9000, "nested"),
         ("grammar", "root ::= " + "(" * 9000 + '"x"' + ")" * 9000, "recursion"),
         ("choice", [], "no choices"),
+        ("regex", "a?" * 30_000, "too much time or memory"),
+        ("json_schema", CHAIN, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -73,9 +73,9 @@ class Seating:
     def stage_chunk(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
         if chunk.just_seated:
-            self._write_settings(sequence)
-        start = 0 if chunk.just_seated else len(sequence.ids) - 1
-        self.stage(sequence, start, sequence.ids[start:])
+            self._write_seat(sequence)
+        else:
+            self.stage(sequence, len(sequence.ids) - 1, sequence.ids[-1:])
 
     def stage(self, sequence: Sequence, start: int, ids: Collection[int]) -> None:
         """Note these tokens from `start` on, and the sequence's pages from there on."""
@@ -100,8 +100,9 @@ class Seating:
         self._tokens.flush()
         self._pages.flush()
 
-    def _write_settings(self, sequence: Sequence) -> None:
+    def _write_seat(self, sequence: Sequence) -> None:
         seats, seat, request = self.seats, sequence.seat, sequence.request
+        self.flush()  # Else what a failed step left staged for this seat would land afterwards.
         sampling, bias = request.sampling, request.sampling.logit_bias
         greedy = sampling.temperature < _GREEDY_BELOW
         for table, value in (
@@ -122,6 +123,8 @@ class Seating:
         ):
             table[seat].fill_(value)
         for table, values in (
+            (seats.tokens, sequence.ids),
+            (seats.pages, [page.index for page in sequence.pages]),
             (seats.bias_ids, list(bias)),
             (seats.bias_values, list(bias.values())),
             (seats.stop_ids, list(sequence.stop_ids)),

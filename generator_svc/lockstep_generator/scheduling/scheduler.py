@@ -9,6 +9,9 @@ from lockstep_generator.scheduling.pages import PagePool, pages_for
 from lockstep_generator.scheduling.prefix_cache import Match, PrefixCache
 from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
 
+# A cached prompt takes none of the step's budget, but finding and seating it takes time.
+_MATCHED_TOKENS_A_STEP = 2**16
+
 
 class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives up its own."""
@@ -127,11 +130,12 @@ class Scheduler:
     def _admit(self, planned: list[Chunk]) -> list[Chunk]:
         if not self.waiting:
             return []
-        chunks = []
+        chunks, matched = [], 0
         coming = {key for chunk in planned for key in self._cache.coming(chunk)}
         for sequence in list(islice(self.waiting, len(self._free_seats))):
-            if self._budget == 0:
+            if self._budget == 0 or matched > _MATCHED_TOKENS_A_STEP:
                 break
+            matched += len(sequence.ids)
             match = self._cache.match(sequence)
             if self._cache.next_needed(sequence, match) in coming:
                 continue  # This step computes its prefix for another, so it waits for the next.

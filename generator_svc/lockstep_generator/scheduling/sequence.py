@@ -7,7 +7,7 @@ do, at least one more becomes known.
 from dataclasses import dataclass, field
 
 from lockstep.errors import LockstepError
-from lockstep_generator.grammar import Grammar
+from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.limits import Limits
 from lockstep_generator.request import FinishReason, Request, Token
 from lockstep_generator.scheduling.pages import PAGE_SIZE, Page, page_key, root_key

@@ -108,7 +108,12 @@ class Speculator:
         return True
 
     def _is_open(self, run: Run) -> bool:
-        return len(run.guesses) < MAX_GUESSES and self._scheduler.has_room_for_guess(run.chunk)
+        grammar = run.chunk.sequence.grammar
+        return (
+            len(run.guesses) < MAX_GUESSES
+            and (grammar is None or grammar.takes_guesses)
+            and self._scheduler.has_room_for_guess(run.chunk)
+        )
 
     def _behind(self, run: Run) -> int | None:
         if self._drafter is None or not self._drafter.reaches(run):

@@ -159,3 +159,15 @@ def test_cancelling_at_any_moment_frees_every_page_and_seat():
         s.remove(sequence)
     assert s.preemptions > 0
     assert s.pool.available == s.pool.size
+
+
+def test_only_so_many_cached_tokens_are_seated_in_one_step():
+    s, limits = scheduler(pages=4096), Limits(1000, (2,), 2**15, 20, 16)
+    for _ in range(8):
+        s.add(Sequence(Request((5,) * 30_000), limits))
+    while len(s.running) < 2:
+        step(s)
+    assert len(s.running) <= 4
+    step(s)
+    step(s)
+    assert not s.waiting
