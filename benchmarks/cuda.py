@@ -21,8 +21,8 @@ from lockstep_generator.capacity import Capacity
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.loading import Models
-from lockstep_generator.models.config import ModelConfig
 from lockstep_generator.models.decoder import Decoder
+from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.request import Request, Sampling
 from lockstep_generator.scheduling.pages import pages_for
 from lockstep_generator.self_test import self_test

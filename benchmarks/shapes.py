@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from lockstep_generator.models.config import ModelConfig
+from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.rotary import frequencies
 
 
@@ -42,6 +42,9 @@ class RandomWeights:
 
     def __contains__(self, key: str) -> bool:
         return True
+
+    def differ(self, key: str, other: str) -> bool:
+        return False
 
     def read(self, key: str, *shape: int) -> Tensor:
         if len(shape) == 1:

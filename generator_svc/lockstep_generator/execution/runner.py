@@ -10,8 +10,8 @@ from torch import Tensor
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.execution.transfer import Upload
 from lockstep_generator.kernels.interface import Kernels, Rows
-from lockstep_generator.models.config import ModelConfig
 from lockstep_generator.models.decoder import Decoder
+from lockstep_generator.models.description import ModelConfig
 
 # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary of memory.
 LOGIT_ROWS = 96

@@ -67,13 +67,18 @@ class Checkpoint:
         """Of the values read so far, however they were stored or sharded."""
         return self._digest.hexdigest()
 
+    def differ(self, key: str, other: str) -> bool:
+        """Whether the checkpoint has both, with other values. It does not count as reading."""
+        if key not in self or other not in self:
+            return False
+        first = self._stored(key)
+        return not torch.equal(first, self._stored(other).to(first.dtype))
+
     def read(self, key: str, *shape: int) -> Tensor:
         """A matrix comes as `dtype`, a vector as float32."""
         if key not in self._paths:
             raise StartupError(f"The weights of {self.name!r} lack {key}.")
-        # The file is mapped anew each time: the pages read stay resident while a mapping lives.
-        with _opened(self._paths[key]) as file:
-            tensor: Tensor = file.get_tensor(key)
+        tensor = self._stored(key)
         if tensor.shape != shape or tensor.dtype not in _DTYPES.values():
             raise StartupError(
                 f"In {self.name!r}, {key} is {tensor.dtype} {list(tensor.shape)}, where the "
@@ -82,4 +87,10 @@ class Checkpoint:
         tensor = tensor.to(self.dtype) if len(shape) > 1 else tensor.to(torch.float32, copy=True)
         self._digest.update(tensor.view(torch.uint8).numpy().data)
         self.on_read(tensor.numel())
+        return tensor
+
+    def _stored(self, key: str) -> Tensor:
+        # The file is mapped anew each time: the pages read stay resident while a mapping lives.
+        with _opened(self._paths[key]) as file:
+            tensor: Tensor = file.get_tensor(key)
         return tensor

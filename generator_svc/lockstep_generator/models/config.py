@@ -10,8 +10,6 @@ from lockstep.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.families import FAMILIES, Family
 
-__all__ = ["ModelConfig", "read_config", "read_json"]
-
 # In any family, these must be absent, null or false.
 _REFUSED = (
     "quantization_config",

@@ -10,7 +10,7 @@ from typing import Any
 
 from lockstep_generator.kernels.interface import Activation
 from lockstep_generator.models.description import Layout, ModelConfig
-from lockstep_generator.models.rotary import frequencies, score_gain
+from lockstep_generator.models.rotary import context_length, frequencies, score_gain
 
 _ACTIVATIONS: Mapping[str, Activation] = {
     "silu": "silu",
@@ -144,7 +144,7 @@ def _rotary_model(c: Any, rope: Mapping[str, Any], activation: str) -> ModelConf
         norm_epsilon=c.rms_norm_eps,
         rotary_frequencies=frequencies(rope, head_dim),
         tied_embeddings=c.tie_word_embeddings,
-        context_length=c.max_position_embeddings,
+        context_length=context_length(rope, c.max_position_embeddings),
         end_token_ids=(),
         activation=_activation(c, activation),
         score_scale=head_dim**-0.5 * score_gain(rope),

@@ -47,6 +47,13 @@ def score_gain(rope: Mapping[str, Any]) -> float:
     return float(np.float32(length * length))  # Rounded, to hide the last bit of log.
 
 
+def context_length(rope: Mapping[str, Any], stated: int) -> int:
+    """YaRN is switched on by adding it to a config, which goes on stating the old length."""
+    if rope.get("rope_type") != "yarn":
+        return stated
+    return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+
+
 def _yarn_ramp(rope: Mapping[str, Any], head_dim: int) -> tuple[float, float]:
     """The last pair that stays as it is, and the first that is fully slowed."""
     most = rope["original_max_position_embeddings"] / math.tau  # The turns that pair 0 makes.

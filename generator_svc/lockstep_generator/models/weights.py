@@ -43,7 +43,8 @@ class WeightReader:
         """The embedding and the head."""
         c, embedding = self._config, f"{self._root}{self._layout.embedding}.weight"
         keys = [embedding, self._stored([f"{head}.weight" for head in self._layout.heads])]
-        if c.tied_embeddings:  # Either name may be the one that was saved.
+        # Either name may be the one that was saved. A head that was trained apart is kept apart.
+        if c.tied_embeddings and not self._checkpoint.differ(*keys):
             keys = [self._stored(keys)]
         tables = (self._checkpoint.read(key, c.vocab_size, c.hidden_size) for key in keys)
         packed = [self._kernels.pack(table, rounded=self._rounded) for table in tables]

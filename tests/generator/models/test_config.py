@@ -51,3 +51,9 @@ def test_refused_by_name(tmp_path, family, options, cause):
 def test_end_tokens_beside_a_text_config_come_before_those_within(tmp_path):
     config = read_config("model", write_config(tmp_path, "gemma3", eos_token_id=[1, 106]))
     assert config.end_token_ids == (1, 106)
+
+
+def test_yarn_lengthens_the_context(tmp_path):
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    config = read_config("model", write_config(tmp_path, "qwen2", rope_scaling=yarn))
+    assert config.context_length == 1024

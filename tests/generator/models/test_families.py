@@ -12,7 +12,7 @@ from lockstep_generator.models.families import FAMILIES
 from lockstep_generator.request import Request, Sampling
 from lockstep_generator.self_test import self_test
 from tests.support.engines import random_ids, random_requests, run, run_one
-from tests.support.families import WINDOW, write_family
+from tests.support.families import WINDOW, write_config, write_family
 from tests.support.models import edit_weights
 from tests.support.reference import largest_error
 
@@ -83,6 +83,18 @@ def test_other_names_for_the_same_weights(workshop, tmp_path, family, old, new):
     model = write_family(tmp_path, family)
     before = workshop.models(model=model).fingerprint
     assert workshop.models(model=edit_weights(model, rename)).fingerprint == before
+
+
+def test_a_tied_head_that_is_also_stored(workshop, tmp_path):
+    """A copy of the embedding changes nothing. One with other values is used, tied or not."""
+    model = write_family(tmp_path / "copied", "qwen2")
+    before = workshop.models(model=model).fingerprint
+    edit_weights(model, lambda w: w.update({"lm_head.weight": w["model.embed_tokens.weight"] * 1}))
+    assert workshop.models(model=model).fingerprint == before
+
+    model = write_family(tmp_path / "trained", "qwen2", tie_word_embeddings=False)
+    write_config(model, "qwen2", tie_word_embeddings=True)
+    assert largest_error(workshop.engine(model=model), model, PROMPT, 3) < 1e-3
 
 
 @pytest.mark.parametrize("family", FAMILIES)
