@@ -1,6 +1,7 @@
 """How every command starts, and how it says that it cannot."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -16,6 +17,7 @@ def run_command(
 ) -> None:
     """Parse the command's settings, set up its log and run it."""
     settings = parse_settings(command, argv)
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # Else it logs each replica that stops.
     logging.basicConfig(format=f"%(asctime)s {command}: %(message)s", datefmt="%H:%M:%S")
     for package in ("lockstep", f"lockstep_{command}"):
         logging.getLogger(package).setLevel(settings.log_level.upper())

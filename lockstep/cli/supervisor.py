@@ -11,7 +11,7 @@ from lockstep.startup import StartupError
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS, _CHECK_SECONDS_WHILE_LOADING = 1.0, 0.25
 _FIRST_DELAY, _LONGEST_DELAY = 0.5, 30.0
 # A part that ran for this long was not failing over and over.
 _STEADY_SECONDS = 60.0
@@ -88,7 +88,9 @@ class _Vitals:
 
     def _run(self, is_well: Callable[[], bool]) -> None:
         first_failure = None
-        while not self._stopped.wait(_CHECK_SECONDS if self.was_well else _POLL_SECONDS):
+        while not self._stopped.wait(
+            _CHECK_SECONDS if self.was_well else _CHECK_SECONDS_WHILE_LOADING
+        ):
             if is_well():
                 self.was_well, self._unwell_for, first_failure = True, 0.0, None
             elif self.was_well:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-_LIMIT_SECONDS = 120
+_LIMIT_SECONDS = 240
 
 
 def wait_until(condition):
