@@ -4,10 +4,16 @@ name: lockstep
 x-service: &service
   init: true
   restart: unless-stopped
+  stop_grace_period: 20s # Over --drain-seconds.
+
+# A variable with no value is passed through from your shell, if it is set.
+x-access: &access
+  LOCKSTEP_API_KEY:
 
 x-model: &model
+  <<: *access
   LOCKSTEP_MODEL: HuggingFaceTB/SmolLM2-1.7B-Instruct
-  HF_TOKEN: # Passed through from your shell, if it is set.
+  HF_TOKEN:
 
 x-health: &health
   interval: 10s
@@ -45,6 +51,7 @@ services:
     <<: *service
     build: { context: ., target: base }
     command: [gateway, --tokenizer, "tokenizer:50051", --generator, "generator:50052"]
+    environment: *access
     ports: ["127.0.0.1:8000:8000"]
     depends_on: [tokenizer, generator]
     healthcheck:
