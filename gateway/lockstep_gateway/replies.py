@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
-from lockstep.client import AsyncStream, Choice, Completion, Usage
+from lockstep.client import AsyncStream, Choice, Completion, ToolCall, Usage
 from lockstep_gateway import logprobs
 from lockstep_gateway.schemas import ChatBody, CompletionBody, GenerationBody
 
@@ -111,7 +111,7 @@ class ChatReply(Reply[ChatBody]):
         # The openai package's stream helper needs choices to open in order, and would count
         # twice any logprobs in a choice's first chunk.
         for index in range(self._body.n):
-            delta = {"role": "assistant", "content": ""}
+            delta = {"role": "assistant", "content": self._no_content}
             chunk = self._chunk(
                 {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
             )
@@ -123,10 +123,27 @@ class ChatReply(Reply[ChatBody]):
         body, scores = self._body, None
         if body.logprobs:
             scores = logprobs.chat_logprobs(choice.tokens, body.return_tokens_as_token_ids)
+        fields: Json = {"content": choice.content or self._no_content}
+        if choice.reasoning:
+            fields["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            fields["tool_calls"] = [_tool_call(it, body.stream) for it in choice.tool_calls]
         if body.stream:
-            return {"delta": {"content": choice.text}, "logprobs": scores}
-        message = {"role": "assistant", "content": choice.text, "refusal": None}
-        return {"message": message, "logprobs": scores}
+            return {"delta": fields, "logprobs": scores}
+        return {"message": {"role": "assistant", **fields, "refusal": None}, "logprobs": scores}
+
+    @property
+    def _no_content(self) -> str | None:
+        """Beside calls it is null, and a stream's first chunk cannot know whether any will come."""
+        return None if self._body.tools and self._body.tool_choice != "none" else ""
+
+
+def _tool_call(call: ToolCall, streamed: bool) -> Json:
+    fields: Json = {"index": call.index} if streamed else {}
+    if not call.name:
+        return fields | {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return fields | {"id": call.id, "type": "function", "function": function}
 
 
 def _usage(usage: Usage) -> Json:

@@ -104,12 +104,13 @@ class ChatMessage(Shape):
     ] = []
     """Parts are joined with newlines. Only the assistant's may be left out."""
     name: str | None = None
-    tool_calls: Any = None
-    """Not supported: must be empty."""
+    tool_calls: Items[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
     function_call: Any = None
     """Not supported: must be empty."""
 
-    @field_validator("tool_calls", "function_call")
+    @field_validator("function_call")
     @classmethod
     def _no_calls(cls, value: object) -> None:
         if value:
@@ -160,6 +161,11 @@ class GenerationBody(Body):
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
 
+    response_format: dict[str, Any] | None = None
+    """Of type `text`, `json_object` or `json_schema`."""
+    structured_outputs: dict[str, Any] | None = None
+    """One of `json`, `json_object`, `regex`, `choice` and `grammar`."""
+
     prompt_logprobs: Integer | None = None
     """Score the prompt, with this many alternatives for each token."""
     logprobs_mode: Literal["raw", "processed"] | None = None
@@ -184,6 +190,10 @@ class TemplateFields(Shape):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Items[dict[str, Any]] = []
+    tool_choice: Any = "auto"
+    """Or `none`, `required`, or a named function."""
+    parallel_tool_calls: bool = True
 
 
 class CompletionBody(GenerationBody):

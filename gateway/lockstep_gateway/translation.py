@@ -56,6 +56,9 @@ def chat_prompt(messages: list[ChatMessage], template: TemplateFields) -> Chat:
         template.add_generation_prompt,
         template.continue_final_message,
         template.chat_template_kwargs,
+        template.tools,
+        template.tool_choice,
+        template.parallel_tool_calls,
     )
 
 
@@ -65,6 +68,9 @@ def _message(message: ChatMessage) -> Message:
         role="system" if message.role == "developer" else message.role,
         content="\n".join(part.text for part in message.content),
         name=message.name,
+        tool_calls=message.tool_calls,
+        tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning_content,
     )
 
 

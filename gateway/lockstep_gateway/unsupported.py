@@ -17,10 +17,7 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "modalities": (["text"],),
         "moderation": (),
         "reasoning_effort": ("none",),
-        "response_format": ({"type": "text"},),
         "suffix": ("",),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "verbosity": ("medium",),
         "web_search_options": (),
         # vLLM
@@ -39,7 +36,6 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "repetition_detection": (),
         "spaces_between_special_tokens": (False,),
         "structural_tag": (),
-        "structured_outputs": ({},),
         "thinking_token_budget": (-1,),
         "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
@@ -67,6 +63,8 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "echo": (False,),
         "top_logprobs": (0,),
         "continue_final_message": (False,),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
     }
 )
 

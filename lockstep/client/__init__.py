@@ -13,6 +13,7 @@ from lockstep.client.results import (
     Status,
     Timing,
     Token,
+    ToolCall,
     Usage,
 )
 from lockstep.client.stream import AsyncStream
@@ -38,5 +39,6 @@ __all__ = [
     "Stream",
     "Timing",
     "Token",
+    "ToolCall",
     "Usage",
 ]

@@ -1,11 +1,13 @@
 """Refuses values that a protobuf field cannot hold. The services judge all the others."""
 
+import json
 import math
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral, Real
+from typing import Any
 
 from lockstep.errors import InvalidRequestError
 
@@ -49,6 +51,30 @@ def text(param: str, value: object) -> str:
             param,
         ) from None
     return value
+
+
+def mapping(param: str, value: object) -> dict[str, Any]:
+    """Without the keys whose value is None."""
+    if not isinstance(value, Mapping):
+        raise refusal(param, "an object", value)
+    return {key: it for key, it in value.items() if it is not None}
+
+
+def items(param: str, values: object) -> Iterator[tuple[str, object]]:
+    """Each item of a list, after its own name."""
+    if not isinstance(values, list | tuple):
+        raise refusal(param, "a list", values)
+    return ((f"{param}[{at}]", it) for at, it in enumerate(values))
+
+
+def json_object(param: str, value: object) -> str:
+    if not isinstance(value, Mapping):
+        raise refusal(param, "an object", value)
+    try:
+        encoded = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{param} must hold only JSON values: {error}.", param) from None
+    return text(param, encoded)
 
 
 def token_ids(param: str, values: object) -> list[int]:

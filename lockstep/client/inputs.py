@@ -7,8 +7,13 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 class Message(TypedDict):
     role: str
-    content: str
+    content: str | None
+    """Only the assistant's may be None."""
     name: NotRequired[str | None]
+    tool_calls: NotRequired[Sequence[Mapping[str, Any]] | None]
+    """As OpenAI writes them. `Choice.message` has them in this shape."""
+    tool_call_id: NotRequired[str | None]
+    reasoning_content: NotRequired[str | None]
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,11 @@ class Chat:
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     """Further variables for the template, as JSON values."""
+    tools: Sequence[Mapping[str, Any]] = ()
+    """Each is `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+    tool_choice: str | Mapping[str, Any] = "auto"
+    """Or "none", "required", or `{"type": "function", "function": {"name": ...}}`."""
+    parallel_tool_calls: bool = True
 
 
 Prompt: TypeAlias = str | Sequence[int] | Chat
@@ -52,6 +62,11 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     include_stop_str_in_output: bool
+
+    response_format: Mapping[str, Any] | None
+    """`{"type": "json_object"}`, or `{"type": "json_schema", "json_schema": {"schema": ...}}`."""
+    structured_outputs: Mapping[str, Any] | None
+    """One of the keys `json`, `json_object`, `regex`, `choice` and `grammar`."""
 
     logprobs: int
     """Alternatives for each generated token. Its own logprob and rank always come."""

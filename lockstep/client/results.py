@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from lockstep.client.inputs import Message
+from lockstep.v1 import tokenizer_pb2
+
 
 @dataclass(slots=True)
 class Alternative:
@@ -35,17 +38,33 @@ class Token:
 
 
 @dataclass(slots=True)
+class ToolCall:
+    """A call or, in a stream, the next part of one. Only its first part has the id and name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+    """The text of a JSON object."""
+
+
+@dataclass(slots=True)
 class Choice:
     """One sample of one prompt or, in a stream, the next part of it."""
 
     index: int
     """The prompt's position times `n`, plus the sample's."""
     text: str
+    """All that was generated, reasoning and calls included."""
     tokens: list[Token]
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
     """Set in a choice's last part."""
     stop_reason: str | int | None = None
     """The stop string or stop token that ended it."""
+    content: str = ""
+    """`text`, less a chat's reasoning and calls."""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_ids: list[int] = field(default_factory=list)
     """This and the fields below are set in a choice's first part."""
     prompt_text: str = ""
@@ -53,10 +72,33 @@ class Choice:
     prompt_tokens: list[Token] = field(default_factory=list)
     """Under `prompt_logprobs`."""
 
+    @property
+    def message(self) -> Message:
+        """A whole choice as the assistant's turn, to append to the conversation."""
+        message = Message(role="assistant", content=self.content)
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": it.id,
+                    "type": "function",
+                    "function": {"name": it.name, "arguments": it.arguments},
+                }
+                for it in self.tool_calls
+            ]
+        return message
+
     def extend(self, part: "Choice") -> None:
         """Add the part that follows."""
         self.text += part.text
         self.tokens += part.tokens
+        self.content += part.content
+        self.reasoning += part.reasoning
+        for call in part.tool_calls:
+            if call.index == len(self.tool_calls):
+                self.tool_calls.append(ToolCall(call.index, call.id, call.name, ""))
+            self.tool_calls[call.index].arguments += call.arguments
         self.finish_reason, self.stop_reason = part.finish_reason, part.stop_reason
 
 
@@ -114,6 +156,10 @@ class Encoding:
     """The text as given, or as the chat template wrote it."""
     token_names: list[str]
     """Each id's entry in the vocabulary, if asked for."""
+    grammar: str = ""
+    """For a chat: what binds the reply, where that involves calls or reasoning."""
+    reading: tokenizer_pb2.Reading | None = field(default=None, repr=False)
+    """For a chat whose reply may hold those: how the tokenizer is to find them."""
 
 
 @dataclass(frozen=True)

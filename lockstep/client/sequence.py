@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from lockstep.client.detokenizing import Detokenizing
 from lockstep.client.generating import Generating
-from lockstep.client.results import Alternative, Choice, Encoding, Info, Timing, Token
+from lockstep.client.results import Alternative, Choice, Encoding, Info, Timing, Token, ToolCall
 from lockstep.client.services import Services
 from lockstep.client.wire import Template
+from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
 
 
@@ -19,6 +20,7 @@ class Sequence:
         self._template = template
         self._prompt = prompt
         self._index = index
+        self._grammar, self._reading = _reply_plan(prompt, template)
         self._generating: Generating | None = None
         self._detokenizing: Detokenizing | None = None
         self._first_part: Choice | None = None
@@ -42,6 +44,8 @@ class Sequence:
             prompt_ids=self.prompt_ids, sample_index=self._index % self._template.n
         )
         request.MergeFrom(self._template.generate)
+        if self._grammar:
+            request.constraint.grammar = self._grammar
         request.resume.fingerprint = info.generator_fingerprint
         self._generating = Generating(self._services.generators, request, deadline)
         await self._generating.wait_until_accepted()
@@ -78,6 +82,10 @@ class Sequence:
             part.finish_reason, part.stop_reason = "stop", arrivals.tokens[-1].id
         elif arrivals.finish:
             part.finish_reason = "stop"
+        if self._reading is None:
+            part.content = part.text
+        else:
+            _add_delta(part, response.delta)
         return part
 
     def cancel(self) -> None:
@@ -93,10 +101,37 @@ class Sequence:
         if isinstance(self._prompt, Encoding):
             request.open.prompt_text = self._prompt.text
             request.open.prompt_offsets.extend(self._prompt.offsets)
+        if self._reading is not None:
+            request.open.reading.CopyFrom(self._reading)
+            seed, sample = self._template.generate.sampling.seed, self._index % self._template.n
+            request.open.reading.call_id_salt = f"{seed} {sample}"
         if self._template.generate.HasField("prompt_logprobs"):
             # The generator has no row for the first token, which nothing predicts.
             request.prompt_rows.add(id=self.prompt_ids[0])
         return request
+
+
+def _reply_plan(
+    prompt: Encoding | list[int], template: Template
+) -> tuple[str, tokenizer_pb2.Reading | None]:
+    """The tokenizer's grammar and reading, which cannot make room inside a caller's own grammar."""
+    if isinstance(prompt, list) or prompt.reading is None:
+        return "", None
+    if template.generate.constraint.WhichOneof("kind") in (None, "json_schema"):
+        return prompt.grammar, prompt.reading
+    if prompt.reading.tool_names:
+        raise InvalidRequestError(
+            "structured_outputs can go with tools only as JSON, or with tool_choice 'none'.",
+            "structured_outputs",
+        )
+    return "", None
+
+
+def _add_delta(part: Choice, delta: tokenizer_pb2.MessageDelta) -> None:
+    part.content, part.reasoning = delta.content, delta.reasoning
+    part.tool_calls = [ToolCall(it.index, it.id, it.name, it.arguments) for it in delta.calls]
+    if delta.calls_complete and part.finish_reason == "stop":
+        part.finish_reason = "tool_calls"
 
 
 def _tokens(

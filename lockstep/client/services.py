@@ -46,9 +46,12 @@ class Services:
         add_special_tokens: bool | None,
         return_token_names: bool = False,
         fingerprint: str = "",
+        answer_schema: str = "",
     ) -> Encoding:
         request = wire.encode_request(prompt, add_special_tokens, return_token_names)
         request.fingerprint = fingerprint
+        if isinstance(prompt, Chat):
+            request.chat.answer_schema_json = answer_schema
 
         async def encode(tokenizer: Tokenizer) -> Any:
             with tokenizer.calling():
@@ -56,7 +59,10 @@ class Services:
 
         answer = await Failover(self.tokenizers, fingerprint).run(encode)
         text = prompt if isinstance(prompt, str) else answer.text
-        return Encoding(answer.ids[:], answer.offsets[:], text, answer.token_names[:])
+        reading = answer.reading if answer.HasField("reading") else None
+        return Encoding(
+            answer.ids[:], answer.offsets[:], text, answer.token_names[:], answer.grammar, reading
+        )
 
     async def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         request = tokenizer_pb2.DecodeRequest(ids=ids, skip_special_tokens=skip_special_tokens)

@@ -35,9 +35,8 @@ class AsyncStream:
     ) -> None:
         self._services = services
         self._prompts = wire.prompt_list(prompt)
-        is_chat = isinstance(self._prompts[0], Chat)
-        self._sent_as = {"prompt_ids": "messages" if is_chat else "prompt"}
         self._template = wire.template(options)
+        self._sent_as = _sent_as(self._prompts[0], self._template)
         self._given_info = info
         self._sequences: list[Sequence] = []
         self._pumps: list[asyncio.Task[None]] = []
@@ -149,6 +148,7 @@ class AsyncStream:
                 prompt,
                 self._template.add_special_tokens,
                 fingerprint=self.info.tokenizer_fingerprint,
+                answer_schema=self._template.generate.constraint.json_schema,
             )
             ids = encoded.ids
         if not ids:
@@ -185,3 +185,13 @@ class AsyncStream:
             sequence.cancel()
         if self._parts.empty():
             self._parts.put_nowait(None)
+
+
+def _sent_as(prompt: str | Chat | list[int], template: wire.Template) -> dict[str, str]:
+    """The caller's name for each field that a service may refuse."""
+    option = template.constraint_option or "tools"
+    if not isinstance(prompt, Chat):
+        return {"prompt_ids": "prompt", "constraint": option}
+    must_call = prompt.tool_choice not in ("auto", "none")
+    constraint = "tools" if must_call else option
+    return {"prompt_ids": "messages", "constraint": constraint, "answer_schema_json": option}

@@ -1,6 +1,5 @@
 """Turns a caller's prompts and options into protobuf messages."""
 
-import json
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,8 +9,9 @@ from typing import Any
 
 from google.protobuf.message import Message as ProtobufMessage
 
-from lockstep.client import checks
-from lockstep.client.inputs import Chat, Message, Options, Prompt
+from lockstep.client import checks, constraints
+from lockstep.client.chats import chat_message
+from lockstep.client.inputs import Chat, Options, Prompt
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
 
@@ -29,6 +29,8 @@ class Template:
     n: int
     add_special_tokens: bool | None
     timeout: float | None
+    constraint_option: str | None
+    """The option that `generate.constraint` came from."""
 
 
 def template(options: Options) -> Template:
@@ -36,6 +38,11 @@ def template(options: Options) -> Template:
         raise TypeError(f"There is no option {unknown[0]!r}.")
     given = {name: _CHECKS[name](name, it) for name, it in options.items() if it is not None}
     given.setdefault("seed", secrets.randbits(_SEED_BITS))
+    binding = [it for it in ("response_format", "structured_outputs") if given.get(it) is not None]
+    if len(binding) > 1:
+        raise InvalidRequestError(f"{binding[1]} cannot go with {binding[0]}.", binding[1])
+    if binding:
+        given["constraint"] = given[binding[0]]
 
     def fields_of(message: type[ProtobufMessage]) -> dict[str, Any]:
         """An option goes to each message that has a field of its name."""
@@ -50,6 +57,7 @@ def template(options: Options) -> Template:
         given.get("n", 1),
         given.get("add_special_tokens"),
         given.get("timeout"),
+        binding[0] if binding else None,
     )
 
 
@@ -74,36 +82,10 @@ def encode_request(
         add_special_tokens=add_special_tokens, return_token_names=return_token_names
     )
     if isinstance(prompt, Chat):
-        request.chat.CopyFrom(_chat(prompt))
+        request.chat.CopyFrom(chat_message(prompt))
     else:
         request.text = checks.text("prompt", prompt)
     return request
-
-
-def _chat(chat: Chat) -> tokenizer_pb2.Chat:
-    try:
-        variables = json.dumps(dict(chat.chat_template_kwargs), ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(
-            f"chat_template_kwargs must hold only JSON values: {error}.", "chat_template_kwargs"
-        ) from None
-    return tokenizer_pb2.Chat(
-        messages=[_message(f"messages[{at}]", it) for at, it in enumerate(chat.messages)],
-        add_generation_prompt=chat.add_generation_prompt,
-        continue_final_message=chat.continue_final_message,
-        template_kwargs_json=checks.text("chat_template_kwargs", variables),
-    )
-
-
-def _message(param: str, message: Message) -> tokenizer_pb2.ChatMessage:
-    if not isinstance(message, Mapping):
-        raise checks.refusal(param, "a mapping with a role and a content", message)
-    name = message.get("name")
-    return tokenizer_pb2.ChatMessage(
-        role=checks.text(f"{param}.role", message.get("role")),
-        content=checks.text(f"{param}.content", message.get("content")),
-        name=None if name is None else checks.text(f"{param}.name", name),
-    )
 
 
 def _top_k(param: str, value: object) -> int:
@@ -153,6 +135,8 @@ _CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
         "stop": _stop,
         "stop_token_ids": checks.token_ids,
         "include_stop_str_in_output": checks.switch,
+        "response_format": constraints.response_format,
+        "structured_outputs": constraints.structured_outputs,
         "logprobs": checks.integer,
         "prompt_logprobs": checks.integer,
         "logprobs_mode": _logprobs_mode,
