@@ -38,8 +38,7 @@ def tried_definition(constraint: Constraint, vocab_size: int, named: dict[int, s
     )
     if child.returncode:
         raise ValueError("it takes too much time or memory to compile, or is nested too deeply")
-    definition: str
-    definition, problem = json.loads(child.stdout)
+    definition, problem = map(str, json.loads(child.stdout))
     if problem:
         raise ValueError(problem)
     return definition
