@@ -2,9 +2,11 @@
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
 import openai
 import pytest
+from pydantic import BaseModel, Field
 
 import lockstep
 from lockstep.settings import DEFAULT_DRAFT as MODEL
@@ -38,6 +40,53 @@ def test_chat_plain_and_streamed(client):
     chunks = client.chat.completions.create(**ask, stream=True)
     assert "".join(it.choices[0].delta.content or "" for it in chunks) == choice.message.content
     assert [model.id for model in client.models.list()] == [MODEL]
+
+
+class Place(BaseModel):
+    city: str = Field(max_length=20)
+    continent: Literal["Europe", "Asia"]
+
+
+class Answer(BaseModel):
+    place: Place
+    certain: bool
+
+
+def test_parse_with_a_pydantic_model(client):
+    reply = client.chat.completions.parse(
+        model=MODEL, messages=QUESTION, response_format=Answer, temperature=0, max_tokens=60
+    )
+    assert reply.choices[0].message.parsed.place == Place(city="Paris", continent="Europe")
+
+
+class Weather(BaseModel):
+    """The weather in a city."""
+
+    city: Literal["Oslo", "Lima"]
+
+
+def test_a_tool_round_trip_plain_and_streamed(client):
+    def both_ways(**ask):
+        ask |= {"model": MODEL, "tools": [openai.pydantic_function_tool(Weather)], "seed": 1}
+        ask |= {"temperature": 0, "max_tokens": 60}
+        (plain,) = client.chat.completions.parse(**ask).choices
+        with client.chat.completions.stream(**ask, extra_body={"speculate": False}) as stream:
+            (joined,) = stream.get_final_completion().choices
+        index = {"tool_calls": {"__all__": {"index"}}}
+        assert joined.message.model_dump(exclude=index) == plain.message.model_dump()
+        assert joined.finish_reason == plain.finish_reason
+        return plain
+
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    asking = both_ways(messages=messages, tool_choice="required", parallel_tool_calls=False)
+    assert (asking.finish_reason, asking.message.content) == ("tool_calls", None)
+    (call,) = asking.message.tool_calls
+    assert (call.function.name, call.function.parsed_arguments) == ("Weather", Weather(city="Oslo"))
+
+    result = {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees and sunny."}
+    answer = both_ways(messages=[*messages, asking.message, result])
+    assert (answer.finish_reason, answer.message.tool_calls) == ("stop", None)
+    assert "17" in answer.message.content
 
 
 def test_an_answer_is_replayed_from_its_seed_in_a_crowd_with_no_speculation(client):

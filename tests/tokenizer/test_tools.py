@@ -275,7 +275,7 @@ def test_a_template_with_no_system_role_and_strict_turns(model):
     )
     text = ask(model("plain", chat_template=template), *round_trip(), "And?").text
     assert text.startswith("[You can use these tools")
-    assert text.endswith("returned:\nCold.\nAnd?]")
+    assert text.endswith("Cold.\n</tool_response>\nAnd?]")
 
 
 def test_the_flag_picks_the_form(model):

@@ -29,10 +29,8 @@ def _with_description(dialect: Dialect, messages: list[Json], tools: list[Json])
     listing = "\n".join(json.dumps(it["function"], ensure_ascii=False) for it in tools)
     example = dialect.form.write([("tool_name", {"parameter": "value"})])
     text = (
-        f"You can use these tools:\n{listing}\n\n"
-        f"When a request needs one, call it like this:\n{example}\n\n"
-        "Once you have its result, tell the user the answer in plain words. "
-        "When no tool is needed, just answer."
+        f"You can use these tools:\n{listing}\n\nTo use one, reply in this form:\n{example}\n\n"
+        "Once you have its result, tell the user the answer in plain words."
     )
     first, *rest = messages
     if first["role"] == "system":
@@ -60,9 +58,8 @@ def _as_text(form: Form, messages: list[Json]) -> Iterator[Json]:
 
 
 def _users_text(message: Json) -> str:
-    # In words, since a small model that is shown tags around a result writes them back.
     content: str = message["content"]
-    return f"The tool returned:\n{content}" if message["role"] == "tool" else content
+    return f"<tool_response>\n{content}\n</tool_response>" if message["role"] == "tool" else content
 
 
 def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
