@@ -72,7 +72,11 @@ class Detokenizing:
     async def _open_on(self, tokenizer: Tokenizer) -> pb.DetokenizeResponse:
         self.cancel()
         self._tokenizer, self._call = tokenizer, tokenizer.start(tokenizer.stub.Detokenize)
-        opened = await self._exchange(self._opening)
+        opening = asyncio.create_task(self._exchange(self._opening))
+        # gRPC never wakes a first write whose call is cancelled before its headers have gone.
+        self._call.add_done_callback(lambda call: call.cancelled() and opening.cancel())
+        with tokenizer.calling():
+            opened = await opening
         for request in self._replay():
             await self._exchange(request)
         self._failover.accepted(tokenizer)

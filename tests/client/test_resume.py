@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from lockstep import Client
+from lockstep.client.replica import Replica
 from lockstep.errors import (
     DeadlineError,
     DrainingError,
@@ -93,6 +94,31 @@ def test_the_end_of_an_echoed_prompt_is_kept_while_the_first_token_is_held(
     generator.says = byte_ids("<b")
     choice = client.generate(byte_ids(b"a\xe6"), max_tokens=2, echo=True, stop="<END>").choices[0]
     assert choice.prompt_text + choice.text == "a\ufffd<b"
+
+
+@pytest.mark.parametrize("turns", range(3))
+@pytest.mark.parametrize("name", ["Encode", "Generate", "Detokenize"])
+def test_a_call_cut_off_as_it_starts_is_tried_again(client, generator, monkeypatch, name, turns):
+    """As when its replica is found dead just then, some turns of the event loop later."""
+    start, cut = Replica.start, []
+
+    def cancel_after(call, turns):
+        if turns:
+            asyncio.get_running_loop().call_soon(cancel_after, call, turns - 1)
+        else:
+            call.cancel()
+
+    def start_and_cut(replica, method, *request, **options):
+        call = start(replica, method, *request, **options)
+        if method is getattr(replica.stub, name, None) and not cut:
+            cut.append(call)
+            cancel_after(call, turns)
+        return call
+
+    monkeypatch.setattr(Replica, "start", start_and_cut)
+    generator.says = byte_ids("a")
+    assert client.generate("Hi", max_tokens=2).text == "aa"
+    assert cut[0].cancelled()
 
 
 def test_a_request_that_breaks_every_generator_is_given_up(stack, generator, other):
