@@ -147,7 +147,9 @@ def test_the_ways_that_models_stray(model, name, said, content, calls):
         ("hermes", "Not at the start: <think>a</think>"),
         ("llama3", '{"name": "Carol", "age": 20}'),
         ("llama3", '{"age": 20}'),
-        pytest.param("hermes", " " * 300 + "<tool_call>" + " " * 300 + "a" + "\n" * 99, id="spaces"),
+        pytest.param(
+            "hermes", " " * 300 + "<tool_call>" + " " * 300 + "a" + "\n" * 99, id="spaces"
+        ),
     ],
 )
 def test_what_is_no_call_is_content(model, name, said):
