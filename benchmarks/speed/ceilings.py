@@ -15,11 +15,14 @@ _ITEMS = 256
 _STEPS = 200_000
 
 
-def _read(item, scratch, data, count, ahead):
-    data, sums = data + item * count, load(data, 64)
-    for start in range(0, count, 64):
-        prefetch(data + (start + ahead), 64, 1)
-        sums = sums + load(data + start, 64)
+def _read(item, scratch, data, count, streams, ahead):
+    share = count // streams
+    data, sums = data + item * count, load(data, 32)
+    for start in range(0, share, 32):
+        for stream in range(streams):
+            here = data + (stream * share + start)
+            prefetch(here + ahead, 32, 1)
+            sums = sums + load(here, 32)
     store(scratch, sums)
 
 
@@ -38,9 +41,10 @@ class Ceilings:
         )  # NumPy asks for huge pages.
 
     def bytes_a_second(self):
-        """With the best of a few prefetch distances."""
-        count = len(self._data) // _ITEMS
-        return _BYTES / min(self._seconds(_read, count, ahead) for ahead in (0, 512, 1024, 2048))
+        """The best of a few ways to read: streams for each thread, and prefetch distance."""
+        count = len(self._data) // _ITEMS - 8 * 32 * 9  # Streams are no power of two apart.
+        ways = ((1, 1024), (2, 256), (4, 256), (8, 128))
+        return 4 * _ITEMS * count / min(self._seconds(_read, count, *way) for way in ways)
 
     def flops(self):
         return _ITEMS * _STEPS * HEIGHT * WIDTH * 2 / self._seconds(_multiply)

@@ -29,7 +29,7 @@ from lockstep_generator.scheduling.pages import PAGE_SIZE
 _TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
 # A few rows wait for memory, and want their prefetches close ahead. Many wait for arithmetic, and
 # want their sums parked seldom.
-_L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**13, 2**17
+_L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**14, 2**17
 
 
 class CpuKernels(Kernels):
@@ -41,6 +41,7 @@ class CpuKernels(Kernels):
         self._team = Team(threads or usable_cores())
         self._packer = Packer(self._team)
         self._recording: list[Launch] | None = None
+        self._tiled = [torch.empty(0)]  # Outgrown ones stay, since captured programs use them.
         self._ones = torch.ones(WIDTH)
         self._no_picks = torch.zeros(1, dtype=torch.int32)
 
@@ -88,7 +89,7 @@ class CpuKernels(Kernels):
         learned: Tensor | None = None,
     ) -> None:
         tokens = (*_strided(seats.tokens), rows.seats, rows.positions)
-        weights = (table.data, *self._scales(table), table.outputs, table.inputs)
+        weights = (*_strided(table.data), *self._scales(table), table.outputs, table.inputs)
         extras = (float(scale), *_optional(learned, self._ones))
         self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
 
@@ -125,10 +126,19 @@ class CpuKernels(Kernels):
         panels = -(-outputs // (matmul.HALF if matrix.gated else WIDTH))
         row_bytes = WIDTH * matrix.data.element_size()
         block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
-        work = matrix.inputs * row_bytes * -(-rows // HEIGHT)
-        weights = (matrix.inputs, matrix.data, *self._scales(matrix), block)
+        tiles = -(-rows // HEIGHT)
+        work = matrix.inputs * row_bytes * tiles
+        weights = (matrix.inputs, *_strided(matrix.data), *self._scales(matrix), block)
         finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
-        arguments = (*_strided(x), rows, *weights, *finish, *_strided(out), outputs)
+        arguments = (
+            self._interleaved(x, tiles),
+            rows,
+            tiles,
+            *weights,
+            *finish,
+            *_strided(out),
+            outputs,
+        )
         grain = self._grain(panels, work)
         self._launch(Launch(matmul.linear, panels, arguments, grain, rows * WIDTH, matrix.data))
 
@@ -201,6 +211,16 @@ class CpuKernels(Kernels):
             self._team.run(Program([launch]))
         else:
             self._recording.append(launch)
+
+    def _interleaved(self, x: Tensor, tiles: int) -> Tensor:
+        rows, inputs = x.shape
+        if rows == 1:
+            return x
+        if x.numel() > len(self._tiled[-1]):
+            self._tiled.append(torch.empty(2 ** x.numel().bit_length()))
+        arguments = (*_strided(x), rows, tiles, inputs, self._tiled[-1])
+        self._launch(Launch(matmul.interleave, tiles, arguments))
+        return self._tiled[-1]
 
     def _scales(self, matrix: Matrix) -> tuple[Tensor, int]:
         return (self._ones, 0) if matrix.scales is None else _strided(matrix.scales)

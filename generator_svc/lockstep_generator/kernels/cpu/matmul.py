@@ -1,4 +1,8 @@
-"""Matmul over weights packed in panels, [panel][input][WIDTH outputs], which are read in order."""
+"""Matmul over weights packed in panels of WIDTH outputs, whose inputs are read in order.
+
+A panel's inputs are dealt, RUN at a time, to STREAMS distant parts of memory, so the layout is
+[stream][panel][input][WIDTH]: a core reads several streams faster than one.
+"""
 
 from math import pi, sqrt
 
@@ -6,7 +10,6 @@ from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real
 from lockstep_generator.kernels.cpu.tiles import (
-    HEIGHT,
     WIDTH,
     Tile,
     accumulate,
@@ -22,6 +25,21 @@ ACTIVATIONS = {None: NONE, "silu": SILU, "gelu": GELU}
 GELU_LINEAR = sqrt(8 / pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 HALF = WIDTH // 2  # A gated panel holds this many gates, then their partners.
+STREAMS, RUN = 4, 64 // WIDTH
+ROUND = STREAMS * RUN  # Inputs after which the deal is back at the first stream.
+_RUN_WEIGHTS = RUN * WIDTH
+
+
+@inline
+def dealt(inputs: int) -> int:
+    """How many of a panel's inputs each stream has room for."""
+    return (inputs + ROUND - 1) // ROUND * RUN
+
+
+@inline
+def place(k: int, stream_stride: int) -> int:
+    """Where input k is, from its panel's start in the first stream."""
+    return k // RUN % STREAMS * stream_stride + (k // ROUND * RUN + k % RUN) * WIDTH
 
 
 @for_any_height
@@ -29,18 +47,25 @@ def _multiply(
     sums: Tile,
     saved: Pointer,
     resume: bool,
-    x: Pointer,
-    x_stride: int,
+    x: Pointer,  # [depth, height]
     weights: Pointer,
+    stream_stride: int,
     depth: int,
     ahead: Pointer,
     ahead_step: int,
 ) -> None:
     if resume:
         sums = load_tile(sums, saved, WIDTH)
-    for k in range(depth):
-        prefetch(ahead + k * ahead_step, WIDTH, 2)
-        sums = accumulate(sums, x + k, x_stride, load(weights + k * WIDTH, WIDTH))
+    # One flat loop: given a loop over streams, LLVM unrolls it and spills the sums.
+    for run in range(depth // RUN):
+        stream, turn = run % STREAMS * stream_stride, run // STREAMS
+        prefetch(ahead + (stream + turn * ahead_step), _RUN_WEIGHTS, 2)
+        for i in range(RUN):
+            vector = load(weights + (stream + turn * _RUN_WEIGHTS + i * WIDTH), WIDTH)
+            sums = accumulate(sums, x + (run * RUN + i) * len(sums), 1, vector)
+    for k in range(depth - depth % RUN, depth):
+        vector = load(weights + place(k, stream_stride), WIDTH)
+        sums = accumulate(sums, x + k * len(sums), 1, vector)
     store_tile(sums, saved, WIDTH)
 
 
@@ -80,17 +105,43 @@ def _finish(
             out[column] = sums[column]
 
 
-def linear(
-    panel: int,
-    sums: Pointer,  # [rows, WIDTH]
+@inline
+def _rows_of(tile: int, tiles: int, rows: int) -> tuple[int, int]:
+    """A tile's first row and its height. Heights differ by one at most."""
+    height, taller = divmod(rows, tiles)
+    return tile * height + min(tile, taller), height + (tile < taller)
+
+
+def interleave(
+    tile: int,
+    _: Pointer,
     x: Pointer,
     x_stride: int,
     rows: int,
+    tiles: int,
+    inputs: int,
+    out: Pointer,
+) -> None:
+    """Lay a tile's rows out as [input][row], so that multiplying computes no addresses."""
+    first, height = _rows_of(tile, tiles, rows)
+    x, out = x + first * x_stride, out + first * inputs
+    for row in range(height):
+        for k in range(inputs):
+            out[k * height + row] = x[row * x_stride + k]
+
+
+def linear(
+    panel: int,
+    sums: Pointer,  # [rows, WIDTH]
+    x: Pointer,  # As `interleave` leaves it.
+    rows: int,
+    tiles: int,
     inputs: int,
     weights: Pointer,
+    stream_stride: int,
     scales: Pointer,
     scales_stride: int,
-    block: int,
+    block: int,  # A multiple of ROUND.
     bias: Pointer,
     biased: int,
     activation: int,
@@ -104,20 +155,15 @@ def linear(
     Meanwhile each tile prefetches its share of the next block: memory and arithmetic overlap at
     any number of rows. A sum that is parked between blocks goes on as the same chain.
     """
-    tiles = (rows + HEIGHT - 1) // HEIGHT
-    share = (WIDTH + tiles - 1) // tiles
+    share = (_RUN_WEIGHTS + tiles - 1) // tiles
     for k in range(0, inputs, block):
         depth = min(block, inputs - k)
-        here = weights + (panel * inputs + k) * WIDTH
-        row = 0
+        here = weights + (panel * dealt(inputs) + k // STREAMS) * WIDTH
         for tile in range(tiles):
-            height = (rows - row) // (tiles - tile)
-            ahead = here + (block * WIDTH + tile * share * depth)
-            tile_x = x + (row * x_stride + k)
-            _multiply(
-                height, sums + row * WIDTH, k > 0, tile_x, x_stride, here, depth, ahead, share
-            )
-            row += height
+            row, height = _rows_of(tile, tiles, rows)
+            ahead = here + (block // STREAMS * WIDTH + tile * share * (depth // ROUND))
+            saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
+            _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
     width = HALF if mode == GATE else WIDTH
     count = min(width, outputs - panel * width)
     scales, bias = scales + panel * scales_stride, bias + biased * panel * WIDTH
@@ -134,6 +180,7 @@ def embed(
     seats: Pointer,
     positions: Pointer,
     weights: Pointer,
+    stream_stride: int,
     scales: Pointer,
     scales_stride: int,
     vocab_size: int,
@@ -149,8 +196,9 @@ def embed(
     known = token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
     scale = scales[panel * scales_stride + column] * real(factor)
+    weights = weights + panel * dealt(width) * WIDTH
     for k in range(width):
-        value = lane(load(weights + (panel * width + k) * WIDTH, WIDTH), column) * scale
+        value = lane(load(weights + place(k, stream_stride), WIDTH), column) * scale
         out[row * out_stride + k] = value if known else 0.0
     if has_learned:
         for k in range(width):

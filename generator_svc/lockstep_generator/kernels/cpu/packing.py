@@ -6,6 +6,7 @@ import mmap
 import torch
 from torch import Tensor
 
+from lockstep_generator.kernels.cpu.matmul import ROUND, RUN, STREAMS, dealt, place
 from lockstep_generator.kernels.cpu.pointers import Pointer
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
@@ -14,17 +15,24 @@ from lockstep_generator.kernels.interface import Matrix
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
 _PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
+_STAGGER = 17 * 64  # Elements between streams, so that they do not compete for a cache's sets.
 
 
 def _transpose(
-    panel: int, _: Pointer, rows: Pointer, order: Pointer, inputs: int, out: Pointer
+    panel: int,
+    _: Pointer,
+    rows: Pointer,
+    order: Pointer,
+    inputs: int,
+    out: Pointer,
+    stream_stride: int,
 ) -> None:
-    rows, out = rows + panel * WIDTH * inputs, out + panel * WIDTH * inputs
+    rows, out = rows + panel * WIDTH * inputs, out + panel * WIDTH * dealt(inputs)
     for start in range(0, inputs, 64):
         for column in range(WIDTH):
             source = rows + order[column] * inputs
             for k in range(start, min(start + 64, inputs)):
-                out[k * WIDTH + column] = source[k]
+                out[place(k, stream_stride) + column] = source[k]
 
 
 class Packer:
@@ -40,8 +48,9 @@ class Packer:
         share = WIDTH // len(parts)  # A panel's rows from each part.
         panels = -(-outputs // share)
         dtype = torch.int8 if rounded else weight.dtype
-        data = self._allocate(panels * inputs * WIDTH * dtype.itemsize)
-        data = data.view(dtype).view(panels, inputs, WIDTH)
+        size = panels * -(-inputs // ROUND) * RUN * WIDTH
+        data = self._allocate(STREAMS * (size + _STAGGER) * dtype.itemsize).view(dtype)
+        data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
         scales = torch.empty(panels, WIDTH) if rounded else None
         for first in range(0, panels, _PANELS_AT_ONCE):
             these = slice(first, first + _PANELS_AT_ONCE)
@@ -51,7 +60,7 @@ class Packer:
                 rows = rows.float()
                 scales[these] = rows.abs().amax(dim=2).clamp_min(1e-30) / 127
                 rows = rows.div_(scales[these, :, None]).round_().to(torch.int8)
-            self._write_panels(rows, data[these])
+            self._write_panels(rows, data[:, these])
         return Matrix(data, outputs, inputs, gate is not None, scales)
 
     def _write_panels(self, rows: Tensor, out: Tensor) -> None:
@@ -59,7 +68,7 @@ class Packer:
         if rows.dtype == torch.bfloat16:
             order = order.view(2, -1).T.contiguous()  # As `vectors.load` expects.
         bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[rows.element_size()]
-        arguments = (rows.view(bits), order, rows.shape[2], out.view(bits))
+        arguments = (rows.view(bits), order, rows.shape[2], out.view(bits), out.stride(0))
         self._team.run(Program([Launch(_transpose, len(rows), arguments)]))
 
     def _allocate(self, size: int) -> Tensor:

@@ -36,14 +36,15 @@ from lockstep_generator.kernels.cpu.pointers import (
 )
 
 # The words of a launch. Its tickets are those from _FIRST up to _END, counted within the program.
-_CODE, _FIRST, _END, _ITEMS, _GRAIN, _INPUT, _INPUT_BYTES, _ARGUMENTS = range(8)
+_CODE, _FIRST, _END, _ITEMS, _GRAIN = range(5)
+_INPUT, _STREAMS, _STREAM_BYTES, _ITEM_BYTES, _ARGUMENTS = range(5, 10)
 _LAUNCH_WORDS = 40
 # The words that threads share. Each counter has its own cache lines, and only ever grows.
 _DRAWN, _DONE, _ISSUED, _PROGRAM, _ORIGIN, _SCRATCH, _SCRATCH_BYTES = 0, 16, 32, 33, 34, 35, 36
 
 _PAUSES_BEFORE_YIELDING = 2000
 _IDLE_YIELDS = 1000  # Under a millisecond: it bridges the Python between two programs.
-_MOST_PREFETCH_BYTES = 2**18
+_MOST_PREFETCH_BYTES = 2**16  # Of each stream.
 _POINTERS = {
     getattr(torch, name): PointerType(name)
     for name in ("float32", "float16", "bfloat16", "int8", "int16", "int32", "int64")
@@ -79,13 +80,17 @@ def _relax(give_way: Any) -> Typed:
 
 
 @inline
-def _wait(shared: Pointer, done: int, upcoming: int, upcoming_bytes: int) -> None:
-    """Until that many tickets are done, keep memory busy with what this thread reads next."""
+def _wait(shared: Pointer, done: int, launch: Pointer, start: int, stop: int) -> None:
+    """Until that many tickets are done, keep memory busy with what these items will read."""
     fetched, pauses = 0, 0
     while atomic_load(shared + _DONE) < done:
-        if fetched < min(upcoming_bytes, _MOST_PREFETCH_BYTES):
-            prefetch(view(upcoming + fetched, "int8"), 1024, 2)
-            fetched += 1024
+        if start < stop and fetched < min(
+            (stop - start) * launch[_ITEM_BYTES], _MOST_PREFETCH_BYTES
+        ):
+            upcoming = view(launch[_INPUT] + start * launch[_ITEM_BYTES] + fetched, "int8")
+            for stream in range(launch[_STREAMS]):
+                prefetch(upcoming + stream * launch[_STREAM_BYTES], 256, 2)
+            fetched += 256
         else:
             pauses += 1
             _relax(pauses > _PAUSES_BEFORE_YIELDING)
@@ -108,8 +113,7 @@ def _draw_tickets(shared: Pointer, thread: int) -> bool:
             launch = launch + _LAUNCH_WORDS
         start = (ticket - origin - launch[_FIRST]) * launch[_GRAIN]
         stop = min(start + launch[_GRAIN], launch[_ITEMS])
-        size = launch[_INPUT_BYTES]
-        _wait(shared, origin + launch[_FIRST], launch[_INPUT] + start * size, (stop - start) * size)
+        _wait(shared, origin + launch[_FIRST], launch, start, stop)
         for item in range(start, stop):
             _run_item(launch, item, shared[_SCRATCH] + thread * shared[_SCRATCH_BYTES])
         atomic_add(shared + _DONE, 1)
@@ -120,7 +124,7 @@ def _lead(shared: Pointer, program: int, tickets: int) -> None:
     shared[_PROGRAM], shared[_ORIGIN] = program, origin
     atomic_add(shared + _ISSUED, tickets)
     _draw_tickets(shared, 0)
-    _wait(shared, origin + tickets, 0, 0)
+    _wait(shared, origin + tickets, shared, 0, 0)
 
 
 def _follow(shared: Pointer, thread: int) -> None:
@@ -137,7 +141,7 @@ class Launch:
     arguments: Sequence[Tensor | int | float]
     grain: int = 1  # Items a ticket.
     scratch: int = 0  # How many float32 an item needs.
-    streams: Tensor | None = None  # Item i reads streams[i], which no launch writes.
+    streams: Tensor | None = None  # Item i reads streams[:, i], which no launch writes.
 
 
 class Program:
@@ -153,9 +157,10 @@ class Program:
             code = compile_function(launch.kernel, (types.int64, _POINTERS[torch.float32], *kinds))
             first, streams = self.tickets, launch.streams
             self.tickets += -(-launch.items // launch.grain)
-            stream = (0, 0)
+            stream = (0, 0, 0, 0)
             if streams is not None:
-                stream = (streams.data_ptr(), streams.stride(0) * streams.element_size())
+                across, along = (it * streams.element_size() for it in streams.stride()[:2])
+                stream = (streams.data_ptr(), len(streams), across, along)
             head = (code.address, first, self.tickets, launch.items, launch.grain, *stream)
             row[: _ARGUMENTS + len(words)] = head + words
 

@@ -19,6 +19,8 @@ from tests.support.families import write_family
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 targets")
 
 AVX2 = "+sse2,+sse3,+ssse3,+sse4.1,+sse4.2,+avx,+avx2,+fma,+f16c"
+# The kernels see AVX-512 and take its panels. LLVM heeds the later word, so this runs on AVX2.
+WIDE_PANELS = f"{AVX2},+avx512f,-avx512f"
 
 
 def digest_of_answers(*models):
@@ -38,11 +40,12 @@ def compiled_for(name, features, *models):
     )
 
 
-def test_kernels_compiled_for_avx2_give_this_machines_bits(target, tmp_path):
+def test_kernels_compiled_for_the_other_vector_width_give_this_machines_bits(target, tmp_path):
     others = (write_family(tmp_path / it, it, torch.bfloat16) for it in ("gemma3_text", "gpt2"))
     models = target, *others
-    other = compiled_for("haswell", AVX2, *models)
-    assert other.stdout.split() == ["16", digest_of_answers(*models)], other.stderr
+    width, features = ("16", AVX2) if WIDTH == 64 else ("64", WIDE_PANELS)
+    other = compiled_for("haswell", features, *models)
+    assert other.stdout.split() == [width, digest_of_answers(*models)], other.stderr
 
 
 def test_a_cpu_without_fused_multiply_add_is_refused(target):
