@@ -91,7 +91,9 @@ class Scheduler:
             return Update(sequence, error=error)
 
         sequence.scored += len(scores)
-        sequence.guesses += min(chunk.guesses, len(update.tokens))
+        # Guesses past the sequence's end had nothing to be checked against.
+        checked = len(update.tokens) if sequence.finish_reason else chunk.guesses
+        sequence.guesses += min(chunk.guesses, checked)
         sequence.kept_guesses += sum(token.drafted for token in update.tokens)
         sequence.computed = len(sequence.ids) - 1 if samples else chunk.end
         sequence.drafted = min(sequence.drafted, sequence.computed)

@@ -143,6 +143,14 @@ def test_a_run_ends_at_the_first_miss_or_stop(samples, kept, reason):
     assert s.pool.size - s.pool.available == (0 if reason else 1)
 
 
+@pytest.mark.parametrize(("last", "guesses"), [(token(6), 4), (token(2, drafted=True), 2)])
+def test_guesses_after_a_miss_are_counted_and_those_after_the_end_are_not(last, guesses):
+    s = scheduler()
+    sequence = add(s, 10, max_tokens=6)
+    s.commit(guessing(s, sequence), [], [token(5, drafted=True), last, *[token(8)] * 3])
+    assert (sequence.guesses, sequence.kept_guesses) == (guesses, 1 + last.drafted)
+
+
 def test_cancelling_at_any_moment_frees_every_page_and_seat():
     rng, s, sequences = random.Random(0), scheduler(pages=12, seats=4, step_tokens=24), []
     for _ in range(600):
