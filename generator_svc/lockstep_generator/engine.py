@@ -2,7 +2,6 @@
 
 import time
 
-from lockstep.errors import LockstepError
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.failures import report
@@ -59,9 +58,8 @@ class Engine:
             results = self._executor.run(chunks)
             seconds = time.perf_counter() - started
         except Exception as cause:
-            error = report(cause)
-            if len(chunks) == 1:
-                return [self._fail(chunks[0], error)]
+            report(cause)
+            self._executor.check_device()
             return [self._retry_alone(chunk) for chunk in chunks]
 
         updates = [
@@ -74,14 +72,11 @@ class Engine:
 
     def _retry_alone(self, chunk: Chunk) -> Update:
         """Finds out whose fault a failed step was. Computing a row again gives the same bits."""
-        chunk.guesses = 0
+        chunk.guesses = 0  # The fault may be theirs, and a guess must fail nothing.
         try:
             self._seating.stage_chunk(chunk)
             ((scores, samples),) = self._executor.run([chunk])
         except Exception as cause:
-            return self._fail(chunk, report(cause))
+            self.scheduler.remove(chunk.sequence)
+            return Update(chunk.sequence, error=report(cause))
         return self.scheduler.commit(chunk, scores, samples)
-
-    def _fail(self, chunk: Chunk, error: LockstepError) -> Update:
-        self.scheduler.remove(chunk.sequence)
-        return Update(chunk.sequence, error=error)

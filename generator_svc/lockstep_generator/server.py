@@ -2,15 +2,19 @@
 
 import gc
 import logging
+import os
+import threading
 
 import torch
 import uvloop
 
+from lockstep.hub import first_line
 from lockstep.serving import serve_until_signalled
 from lockstep.settings import Settings
 from lockstep.startup import StartupError
 from lockstep_generator.assembly import build_engine
 from lockstep_generator.engine import Engine
+from lockstep_generator.failures import DeviceLostError, is_out_of_memory
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.loading import Models, load_models
 from lockstep_generator.scheduling.pages import PAGE_SIZE
@@ -29,10 +33,14 @@ def load(settings: Settings) -> tuple[Engine, Models]:
         logger.info("warming up; the first start also compiles the kernels")
         self_test(kernels, models.target.config, models.target.dtype)
         engine = build_engine(models, settings)
-    except torch.OutOfMemoryError as error:
-        raise StartupError(
-            "The device ran out of memory: lower --kv-cache-tokens or --max-num-batched-tokens."
-        ) from error
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise StartupError(
+                "The device ran out of memory: lower --kv-cache-tokens or --max-num-batched-tokens."
+            ) from error
+        if isinstance(error, torch.AcceleratorError):
+            raise StartupError(f"The GPU cannot be used ({first_line(error)}).") from error
+        raise
     logger.info(
         "%s on %s: context of %d tokens, KV cache of %d",
         str(models.target.dtype).removeprefix("torch."),
@@ -46,7 +54,17 @@ def load(settings: Settings) -> tuple[Engine, Models]:
 def serve(engine: Engine, models: Models, settings: Settings) -> None:
     gc.collect()
     gc.freeze()  # Else each full collection walks all of torch and Numba, in the middle of a step.
+    threading.excepthook = _end_process
     uvloop.run(_listen(engine, models, settings))
+
+
+def _end_process(failure: threading.ExceptHookArgs) -> None:
+    """Only a new process replaces a thread. Callers take this for a crash, and resume."""
+    if isinstance(error := failure.exc_value, DeviceLostError):
+        logger.critical("%s", error)
+    else:
+        logger.critical("a thread failed", exc_info=error)
+    os._exit(1)  # An orderly exit would call the device to free its memory.
 
 
 async def _listen(engine: Engine, models: Models, settings: Settings) -> None:

@@ -1,7 +1,6 @@
 """Runs the engine in a thread of its own, and hands its updates to asyncio."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -10,11 +9,9 @@ from queue import SimpleQueue
 
 from lockstep.errors import LockstepError, OverloadedError
 from lockstep_generator.engine import Engine
-from lockstep_generator.failures import report
+from lockstep_generator.failures import DeviceLostError, report
 from lockstep_generator.scheduling.sequence import Sequence, Update
 from lockstep_generator.tally import Tally
-
-logger = logging.getLogger(__name__)
 
 
 class Worker:
@@ -80,6 +77,8 @@ class Worker:
     def _step(self) -> list[Update]:
         try:
             return self.engine.step()
+        except DeviceLostError:
+            raise  # No request is to blame, so none is failed: they resume on another replica.
         except Exception as cause:
             error = report(cause)
         # Any sequence of the step may be half committed, or gone without its last update.

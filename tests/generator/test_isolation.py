@@ -7,8 +7,9 @@ import pytest
 
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
+from lockstep_generator.request import Request
 from lockstep_generator.speculation.drafter import Drafter
-from tests.support.engines import random_requests, run
+from tests.support.engines import random_requests, run, run_one
 
 REQUESTS = random_requests(random.Random(0), 12)
 
@@ -39,6 +40,15 @@ def test_a_request_that_makes_a_step_raise_fails_alone(
     failed, *others = run(engine, [poison, *REQUESTS])
     assert failed.error.message == "The generator failed."
     assert [answer.bits for answer in others] == expected
+
+
+def test_a_fault_that_only_guesses_meet_fails_no_request_even_alone(workshop, drafts, monkeypatch):
+    request, real = Request((5, 6, 7), max_tokens=6, ignore_eos=True), Executor.run
+    engine, expected = workshop.engine(draft=drafts["self"], speculate=3), workshop.engine()
+    monkeypatch.setattr(
+        Executor, "run", lambda self, it: 1 / 0 if it[0].guesses else real(self, it)
+    )
+    assert run_one(engine, request).bits == run_one(expected, request).bits
 
 
 @pytest.mark.parametrize("speculate", [4, "auto"])

@@ -1,12 +1,14 @@
 """What cannot start says why in one sentence, and the fingerprint follows the bits alone."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from lockstep.settings import Settings
 from lockstep.startup import StartupError
+from lockstep_generator import server
 from lockstep_generator.capacity import plan_capacity
 from tests.support.families import write_config, write_family
 from tests.support.models import edit_weights, write_model
@@ -79,6 +81,27 @@ def test_a_draft_with_another_tokenizer(workshop, tmp_path):
 def test_a_capacity_that_cannot_be_had(settings, free, cause):
     with pytest.raises(StartupError, match=cause):
         plan_capacity(Settings(**settings), 8192, int(free), 3_500_000_000, 200_000)
+
+
+@pytest.mark.parametrize(
+    ("error", "sentence"),
+    [
+        (torch.OutOfMemoryError("CUDA out of memory."), "The device ran out of memory"),
+        (torch.AcceleratorError("CUDA error: out of memory"), "The device ran out of memory"),
+        (RuntimeError("Triton Error [CUDA]: out of memory"), "The device ran out of memory"),
+        (torch.AcceleratorError("CUDA error: busy\nSearch"), "The GPU cannot be used .*busy..$"),
+    ],
+)
+def test_a_gpu_that_is_full_or_taken(monkeypatch, error, sentence):
+    monkeypatch.setattr(server, "load_kernels", Mock(side_effect=error))
+    with pytest.raises(StartupError, match=sentence):
+        server.load(Settings())
+
+
+def test_buffers_that_the_machine_cannot_hold(kernels, target, monkeypatch):
+    monkeypatch.setattr(server, "load_kernels", Mock(return_value=kernels))
+    with pytest.raises(StartupError, match=r"lower .* --max-num-batched-tokens"):
+        server.load(Settings(model=target, max_num_batched_tokens=2**50))
 
 
 def test_a_small_cache_shortens_the_context(workshop):

@@ -1,12 +1,14 @@
 """What an operator relies on: health, totals, deadlines, slow readers and shared machines."""
 
 import asyncio
+import os
 import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import grpc
 import pytest
+import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lockstep.errors import DrainingError, UnavailableError, from_rpc_error
@@ -15,6 +17,7 @@ from lockstep.serving import listening, loading
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
+from lockstep_generator import server
 from lockstep_generator.assembly import build_engine
 from lockstep_generator.capacity import plan_capacity
 from lockstep_generator.service import SERVICE_NAME, GeneratorService
@@ -120,6 +123,24 @@ async def test_a_stuck_engine_sends_its_callers_away_until_it_moves(running):
         inside.steps.set()
         await eventually(caller.is_serving)
         await eventually(caller.is_idle)
+
+
+async def test_a_gpu_that_has_failed_ends_the_process_and_blames_no_request(
+    running, monkeypatch, caplog
+):
+    def failed(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered\nSearch")
+
+    statuses = []
+    monkeypatch.setattr(os, "_exit", statuses.append)
+    monkeypatch.setattr(threading, "excepthook", server._end_process)
+    async with running() as (caller, _):
+        monkeypatch.setattr("lockstep_generator.execution.executor.download", failed)
+        assert type(await failure(caller.start())) is UnavailableError
+    assert statuses == [1]
+    assert (
+        "The GPU has failed (CUDA error: an illegal memory access was encountered)." in caplog.text
+    )
 
 
 async def test_a_deadline_frees_the_queue_by_itself(running):

@@ -5,8 +5,10 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from lockstep.hub import first_line
 from lockstep_generator.execution.runner import LOGIT_ROWS, Batch, ModelRunner, in_pieces
 from lockstep_generator.execution.transfer import Upload, download
+from lockstep_generator.failures import DeviceLostError
 from lockstep_generator.kernels.interface import Scores
 from lockstep_generator.request import Token
 from lockstep_generator.scheduling.sequence import Chunk
@@ -59,6 +61,13 @@ class Executor:
             )
             for chunk in chunks
         ]
+
+    def check_device(self) -> None:
+        """After some faults, such as a bad address, CUDA fails every later call of the process."""
+        try:
+            download(self._leads)
+        except torch.AcceleratorError as error:
+            raise DeviceLostError(f"The GPU has failed ({first_line(error)}).") from error
 
     def _judge(self, picks: list[int], first: int, sampled: int) -> None:
         """Fill in the results from `first` on. Those before `sampled` are of sampled tokens."""

@@ -47,7 +47,9 @@ def test_guesses_chunks_the_cache_and_preemption_change_no_bit(workshop, drafts,
 def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alone):
     answers = run(workshop.engine(draft=drafts["self"], speculate=4, **SMALL), REQUESTS)
     assert [answer.bits for answer in answers] == [answer.bits for answer in alone]
-    assert all(it.sequence.kept_guesses == it.sequence.guesses > 0 for it in answers)
+    assert all(it.sequence.kept_guesses == it.sequence.guesses for it in answers)
+    # An end token is not worth checking, so an answer of two tokens may have had no guess.
+    assert all(it.sequence.guesses > 0 for it in answers if len(it.tokens) > 2)
 
 
 def test_a_batch_too_large_for_a_graph_gives_the_same_bits(workshop, kernels, alone, monkeypatch):
@@ -72,7 +74,6 @@ def test_scores_agree_with_the_cpu_backend(workshop, target):
 
 def test_running_out_of_memory_fails_the_request_and_not_the_service(plain, alone, monkeypatch):
     def exhausted(*_):
-        monkeypatch.undo()
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     async def ids(worker):
@@ -84,11 +85,12 @@ def test_running_out_of_memory_fails_the_request_and_not_the_service(plain, alon
         try:
             with pytest.raises(OverloadedError, match="out of device memory"):
                 await ids(worker)
+            monkeypatch.undo()
             return await ids(worker)
         finally:
             worker.stop()
 
-    monkeypatch.setattr("lockstep_generator.execution.executor.download", exhausted)
+    monkeypatch.setattr("lockstep_generator.execution.executor.Executor._read", exhausted)
     assert asyncio.run(twice()) == alone[0].ids
     assert plain.scheduler.pool.available == plain.scheduler.pool.size
 
