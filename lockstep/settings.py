@@ -46,6 +46,16 @@ def _speculate(text: str) -> str | int:
     return _integer(0, MAX_GUESSES)(text) if text.isdigit() else text
 
 
+def _url(text: str) -> str:
+    parts = re.fullmatch(
+        r"https?://(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d+))?(?:/[\w./~%-]*)?", text
+    )
+    if not parts:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a URL such as http://127.0.0.1:8000")
+    _port(parts[1] or "80")
+    return text
+
+
 def _secret(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):  # The message must not quote it.
         raise argparse.ArgumentTypeError("it must be printable ASCII, with no spaces")
@@ -64,6 +74,9 @@ def _flag(default: T, parse: Callable[[str], Any], commands: str, meaning: str) 
     return field(default=default, repr=parse is not _secret, metadata=metadata)
 
 
+# The one setting that a command takes with no flag before it.
+_POSITIONAL = {"serve": "model", "tokenizer": "model", "generator": "model", "check": "url"}
+_WANTED = {"model": "a Hugging Face name or a folder", "url": "the server to check"}
 _MODEL_USERS = "serve tokenizer generator"
 _TOKENIZER = "serve tokenizer"
 _GENERATOR = "serve generator"
@@ -76,7 +89,12 @@ _FIRST_PORT = "the first replica's gRPC port, and the next follow; unset: free o
 class Settings:
     """What a command was told. Fields that it does not take keep their defaults."""
 
-    model: str = _flag("", str, _MODEL_USERS, "a Hugging Face name or a folder")
+    model: str = _flag(
+        "",
+        str,
+        f"{_MODEL_USERS} check",
+        "a Hugging Face name or a folder; for check, the name to ask for, else the first listed",
+    )
     revision: str | None = _flag(None, str, _MODEL_USERS, "the model's branch, tag or commit")
     host: str = _flag("127.0.0.1", str, _ALL, "the address to listen on")
     port: int = _flag(DEFAULT_PORTS["serve"], _port, _ALL, "the port to listen on")
@@ -88,7 +106,9 @@ class Settings:
     log_level: str = _flag(
         "info", _one_of("debug", "info", "warning", "error"), _ALL, "debug, info, warning or error"
     )
-    api_key: str | None = _flag(None, _secret, _ALL, "the bearer key that callers must send")
+    api_key: str | None = _flag(
+        None, _secret, f"{_ALL} check", "the bearer key that callers must send"
+    )
     tls_cert: str | None = _flag(None, str, _ALL, "a PEM certificate chain; listen with TLS")
     tls_key: str | None = _flag(None, str, _ALL, "the PEM private key for --tls-cert")
     drain_seconds: int = _flag(
@@ -194,6 +214,14 @@ class Settings:
         1024, _count, _GATEWAY, "the most sequences (prompts times n) in a request"
     )
 
+    url: str = _flag("", _url, "check", "an OpenAI-compatible server, with or without /v1")
+    against: str | None = _flag(None, _url, "check", "a second server, to compare answers with")
+    against_api_key: str | None = _flag(
+        None, _secret, "check", "the second server's key; unset: the same as --api-key"
+    )
+    timeout_seconds: int = _flag(300, _seconds, "check", "how long a server may be silent")
+    json: bool = _flag(False, _switch, "check", "print JSON in place of the table")
+
 
 def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
@@ -211,15 +239,23 @@ def parse_settings(
     command: str, argv: Sequence[str] | None = None, environ: Mapping[str, str] = os.environ
 ) -> Settings:
     """Read a command's flags and variables. A wrong one ends the process with its usage."""
+    positional = _POSITIONAL.get(command, "")
+    operand = "[MODEL]" if command == "serve" else positional.upper()
     parser = argparse.ArgumentParser(
         prog=f"lockstep {command}",
-        usage="%(prog)s [options]" if command == "gateway" else "%(prog)s [MODEL] [options]",
-        epilog="Each option is also a variable: --log-level is LOCKSTEP_LOG_LEVEL.",
+        usage=f"%(prog)s {operand} [options]" if operand else "%(prog)s [options]",
+        epilog="Each option is also a variable: --api-key is LOCKSTEP_API_KEY.",
         allow_abbrev=False,
     )
-    values: dict[str, Any] = {"port": DEFAULT_PORTS[command]}
+    values: dict[str, Any] = {"port": DEFAULT_PORTS[command]} if command in DEFAULT_PORTS else {}
     for setting in settings_of(command):
-        _add_argument(parser, setting, values.get(setting.name, setting.default))
+        if setting.name == positional:
+            parse, meaning = setting.metadata["parse"], setting.metadata["help"]
+            parser.add_argument(
+                positional, metavar=positional.upper(), nargs="?", type=parse, help=meaning
+            )
+        else:
+            _add_flag(parser, setting, values.get(setting.name, setting.default))
     given = {name: it for name, it in vars(parser.parse_args(argv)).items() if it is not None}
     given |= {name: ",".join(it) for name, it in given.items() if isinstance(it, list)}
     for setting in settings_of(command):
@@ -232,21 +268,19 @@ def parse_settings(
     values |= given
     if command == "serve" and not values.get("model"):
         values = {"draft": DEFAULT_DRAFT, **values, "model": DEFAULT_MODEL}
-    if command != "gateway" and not values.get("model"):
-        parser.error("give a MODEL: a Hugging Face name or a folder")
+    if positional and not values.get(positional):
+        parser.error(f"give a {positional.upper()}: {_WANTED[positional]}")
     return Settings(**values)
 
 
-def _add_argument(parser: argparse.ArgumentParser, setting: Field[Any], default: object) -> None:
+def _add_flag(parser: argparse.ArgumentParser, setting: Field[Any], default: object) -> None:
     parse, meaning = setting.metadata["parse"], setting.metadata["help"]
-    if setting.name == "model":
-        parser.add_argument("model", metavar="MODEL", nargs="?", help=meaning)
-    elif parse is _switch:
+    if parse is _switch:
         parser.add_argument(
             flag_name(setting.name), action="store_true", default=None, help=meaning
         )
     else:
-        shown = meaning if default is None else f"{meaning} (default: {default})"
+        shown = meaning if default in (None, "") else f"{meaning} (default: {default})"
         action = "append" if parse is _addresses else "store"
         parser.add_argument(
             flag_name(setting.name), action=action, type=parse, metavar="VALUE", help=shown

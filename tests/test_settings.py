@@ -74,6 +74,14 @@ def test_a_wrong_value_is_named(argv, environ, words, capsys):
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    "url", ["localhost:8000", "http://a:99999", "http://me:secret@a", "ftp://a"]
+)
+def test_check_refuses_what_is_not_a_plain_url(url):
+    with pytest.raises(SystemExit, match="2"):
+        parse_settings("check", [url], {})
+
+
 @pytest.mark.parametrize("service", ["tokenizer", "generator", "gateway"])
 def test_every_default_survives_the_trip_to_a_child(service):
     settings = Settings(model="m")
@@ -84,7 +92,7 @@ def test_every_default_survives_the_trip_to_a_child(service):
 
 
 def documented(setting):
-    name = "MODEL" if setting.name == "model" else flag_name(setting.name)
+    name = setting.name.upper() if setting.name in ("model", "url") else flag_name(setting.name)
     default = f"`{setting.default}`" if setting.default else ""
     commands = ", ".join(setting.metadata["commands"])
     return f"| `{name}` | {commands} | {default} | {setting.metadata['help']} |"
@@ -92,5 +100,5 @@ def documented(setting):
 
 def test_the_manual_lists_every_setting():
     page = (Path(__file__).parents[1] / "docs" / "settings.md").read_text(encoding="utf-8")
-    rows = [line for line in page.splitlines() if line.startswith(("| `--", "| `MODEL"))]
+    rows = [line for line in page.splitlines() if line.startswith(("| `--", "| `MODEL", "| `URL"))]
     assert rows == [documented(setting) for setting in fields(Settings)]

@@ -15,6 +15,7 @@ _COMMANDS = (
     ("tokenizer", "run the tokenizer service (gRPC)"),
     ("generator", "run the generator service (gRPC)"),
     ("gateway", "run the OpenAI-compatible gateway (HTTP)"),
+    ("check", "audit an OpenAI-compatible server from outside"),
 )
 
 
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, meaning in _COMMANDS:
         commands.add_parser(name, help=meaning)
     command, arguments = parser.parse_args(argv[:1]).command, argv[1:]
-    run = _serve if command == "serve" else partial(_become, command)
+    run = {"serve": _serve, "check": _check}.get(command) or partial(_become, command)
     run_command(command, run, arguments)
 
 
@@ -38,6 +39,12 @@ def _serve(settings: Settings) -> None:
     from lockstep.cli.serve import serve
 
     serve(settings)
+
+
+def _check(settings: Settings) -> None:
+    from lockstep.check import check
+
+    check(settings)
 
 
 def _become(service: str, settings: Settings) -> None:

@@ -3,7 +3,6 @@
 import http.client
 import json
 import os
-import shlex
 import signal
 import socket
 import ssl
@@ -18,9 +17,10 @@ from lockstep.access import server_identity
 from lockstep.cli.children import Children
 from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.cli.supervisor import Part, keep_running, start_all
+from lockstep.curl import curl_line
 from lockstep.probe import is_serving
 from lockstep.serving import join_address
-from lockstep.settings import Settings, flag_name
+from lockstep.settings import Settings, flag_name, variable_name
 from lockstep.startup import StartupError
 
 # Only the gateway follows --host and has TLS: the gRPC services stay on this machine.
@@ -89,13 +89,9 @@ def welcome(settings: Settings, model_folder: Path) -> str:
     else:
         path = "/v1/completions"
         body["prompt"] = "The sky is blue because"
-    data = shlex.quote(json.dumps({**body, "max_tokens": 64}))
-    key = ' -H "Authorization: Bearer $LOCKSTEP_API_KEY"' if settings.api_key else ""
-    return (
-        f"Lockstep is ready at {url}\n\n"
-        f"  curl {shlex.quote(url + path)} -H 'Content-Type: application/json'{key} \\\n"
-        f"    -d {data}\n"
-    )
+    key = variable_name("api_key") if settings.api_key else None
+    curl = curl_line(url + path, {**body, "max_tokens": 64}, key)
+    return f"Lockstep is ready at {url}\n\nOpen that for the playground, or paste:\n\n  {curl}\n"
 
 
 def _raise_on_signals() -> None:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from lockstep.settings import Settings, settings_of, variable_name
 from lockstep.startup import StartupError
 
-_GENERATOR_MODULES = ("torch", "numba", "safetensors", "psutil", "xxhash")
+_GENERATOR_MODULES = ("torch", "numba", "llguidance", "safetensors", "psutil", "xxhash")
 
 
 def service_command(service: str) -> list[str]:

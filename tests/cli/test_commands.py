@@ -14,16 +14,21 @@ def run(*command, **options):
     )
 
 
-@pytest.mark.parametrize("command", [[], ["serve"], ["tokenizer"], ["generator"], ["gateway"]])
+@pytest.mark.parametrize(
+    "command", [[], ["serve"], ["tokenizer"], ["generator"], ["gateway"], ["check"]]
+)
 def test_help_imports_nothing_slow(command):
     result = run(sys.executable, "-X", "importtime", *LOCKSTEP[1:], *command, "--help")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.stdout.startswith(" ".join(["usage: lockstep", *command]))
     assert "lockstep.settings" in imported
-    assert not imported & {"grpc", "huggingface_hub", "transformers", "torch", "fastapi"}
+    assert not imported & {"grpc", "huggingface_hub", "transformers", "torch", "fastapi", "httpx"}
 
 
-@pytest.mark.parametrize("argv", [[], ["frobnicate"], ["tokenizer"], ["gateway", "--draft", "x"]])
+@pytest.mark.parametrize(
+    "argv",
+    [[], ["frobnicate"], ["tokenizer"], ["gateway", "--draft", "x"], ["check"], ["check", "x"]],
+)
 def test_a_wrong_command_line_gets_the_usage(argv, capsys):
     with pytest.raises(SystemExit, match="2"):
         main(argv)

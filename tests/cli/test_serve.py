@@ -44,7 +44,7 @@ def descendants(folder, process):
 
 def pasted(message):
     """The words that a shell gives curl."""
-    return shlex.split(message[message.index("curl") :].replace("\\\n", ""))
+    return shlex.split(message[message.index("curl") :])
 
 
 @pytest.fixture
@@ -215,7 +215,7 @@ def test_the_real_services_answer_the_request_to_paste(tmp_path):
     write_model(tmp_path, vocab_size=write_byte_level_tokenizer(tmp_path), seed=0)
     with serve(tmp_path) as stack:
         family = psutil.Process(stack.process.pid).children(recursive=True)
-        _, url, *_, body = pasted("".join(stack.process.stdout.readline() for _ in range(3)))
+        _, url, *_, body = pasted("".join(stack.process.stdout.readline() for _ in range(4)))
         reply = httpx.post(url, content=body, trust_env=False, timeout=60)
     assert reply.status_code == 200
     assert reply.json()["choices"][0]["message"]["role"] == "assistant"
