@@ -6,7 +6,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from lockstep.access import key_matches
 from lockstep.errors import UnavailableError
+from lockstep_gateway import playground
 from lockstep_gateway.errors import WrongKeyError, response_to
+
+_KEYLESS = frozenset(path.rstrip("/") for path in ("/health", *playground.PATHS))
 
 
 class Admission:
@@ -41,6 +44,6 @@ class Admission:
                 self._idle.set()
 
     def _has_key(self, scope: Scope) -> bool:
-        if not self._api_key or scope["path"].rstrip("/") == "/health":
+        if not self._api_key or scope["path"].rstrip("/") in _KEYLESS:
             return True
         return key_matches(dict(scope["headers"]).get(b"authorization", b""), self._api_key)

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from lockstep.client import AsyncClient
 from lockstep.errors import LockstepError
 from lockstep.settings import Settings
+from lockstep_gateway import playground
 from lockstep_gateway.errors import error_response
 from lockstep_gateway.routes import Routes
 from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -46,6 +47,8 @@ def create_app(client: AsyncClient, settings: Settings) -> ASGIApp:
     app.add_api_route("/tokenizer_info", routes.tokenizer_info)
     app.add_api_route("/health", routes.health)
     app.add_api_route("/metrics", routes.metrics, response_class=PlainTextResponse)
+    for path in playground.PATHS:
+        app.add_route(path, playground.serve_file, include_in_schema=False)
 
     # The routes read their own bodies, so FastAPI does not know these schemas. It keeps the
     # document that it returns.
