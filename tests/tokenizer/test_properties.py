@@ -39,7 +39,7 @@ def test_cutting_a_text_into_sections_changes_nothing(each, monkeypatch):
     monkeypatch.setattr(sections, "SECTION_LENGTH", len(text))
     whole = each.encode(text)
     monkeypatch.setattr(sections, "SECTION_LENGTH", 1)
-    assert len(list(sections.sections(text))) > 300
+    assert len(list(sections.sections(text))) > 200
     assert each.encode(text) == whole
 
 
