@@ -79,9 +79,9 @@ def test_the_end_token_always_has_a_piece(byte_level, last, options, spelling):
 def test_limits_are_refused_by_name_and_value(byte_level):
     most = [f"{index:a>1024}" for index in range(32)]
     assert byte_level.complete("x", byte_ids(b"a" * 1100 + b"31"), stop=most).text == "a" * 77
-    with refused("stop", "33 strings, and the limit is 32 (--max-stop-strings)"):
+    with refused("stop", "33 strings, over the limit of 32 (--max-stop-strings)"):
         byte_level.complete("x", stop=[*most, "b"])
-    with refused("stop", "1025 characters, and the limit is 1024 (--max-stop-length)"):
+    with refused("stop", "1025 characters, over the limit of 1024 (--max-stop-length)"):
         byte_level.complete("x", stop=["a" * 1025])
     with refused("stop", "empty"):
         byte_level.complete("x", stop=[""])

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from lockstep.errors import InvalidRequestError
+from lockstep.limits import over_limit
 from lockstep.settings import Settings
 
 
@@ -48,18 +49,13 @@ class StopMatcher:
 
 
 def check_stops(stops: Sequence[str], settings: Settings) -> None:
-    if len(stops) > settings.max_stop_strings:
-        raise InvalidRequestError(
-            f"stop has {len(stops)} strings, and the limit is {settings.max_stop_strings} "
-            "(--max-stop-strings).",
-            "stop",
-        )
+    most, longest = settings.max_stop_strings, settings.max_stop_length
+    if len(stops) > most:
+        found = f"stop has {len(stops)} strings"
+        raise InvalidRequestError(over_limit(found, "max_stop_strings", most), "stop")
     for stop in stops:
         if not stop:
             raise InvalidRequestError("A stop string cannot be empty.", "stop")
-        if len(stop) > settings.max_stop_length:
-            raise InvalidRequestError(
-                f"A stop string has {len(stop)} characters, and the limit is "
-                f"{settings.max_stop_length} (--max-stop-length).",
-                "stop",
-            )
+        if len(stop) > longest:
+            found = f"A stop string has {len(stop)} characters"
+            raise InvalidRequestError(over_limit(found, "max_stop_length", longest), "stop")
