@@ -60,8 +60,8 @@ class Metrics:
         first_token, token = self._first_token.labels(model_name), self._token.labels(model_name)
         for timing in timings:
             first_token.observe(timing.first_token_seconds)
-            if timing.seconds_a_token is not None:
-                token.observe(timing.seconds_a_token)
+            if timing.seconds_per_token is not None:
+                token.observe(timing.seconds_per_token)
 
     def page(self, status: Status) -> bytes:
         services = _Services(status, self._served_model_name)

@@ -1,7 +1,7 @@
 """Joins the tokenizer and the generator: encode, generate, detokenize."""
 
 from lockstep.client.async_client import AsyncClient
-from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
+from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import (
     Alternative,
     Choice,
@@ -27,7 +27,7 @@ __all__ = [
     "Choice",
     "Client",
     "Completion",
-    "Connection",
+    "ConnectionOptions",
     "Encoding",
     "Info",
     "Message",

@@ -1,11 +1,12 @@
 """The client for asyncio programs."""
 
+import re
 from collections.abc import Sequence
 from typing import Self, Unpack
 from weakref import WeakSet
 
 from lockstep.client import checks
-from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
+from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Completion, Encoding, Info, Score, Status
 from lockstep.client.scoring import continuation_score
 from lockstep.client.services import Services
@@ -27,8 +28,13 @@ class AsyncClient:
         self,
         tokenizer: str | Sequence[str] = Settings.tokenizer,
         generator: str | Sequence[str] = Settings.generator,
-        **connection: Unpack[Connection],
+        **connection: Unpack[ConnectionOptions],
     ) -> None:
+        if unknown := sorted(connection.keys() - ConnectionOptions.__annotations__.keys()):
+            raise TypeError(f"There is no connection option {unknown[0]!r}.")
+        # gRPC would fail every call on such a header, and the service would seem to be down.
+        if not re.fullmatch("[!-~]*", connection.get("api_key") or ""):
+            raise ValueError("api_key must be printable ASCII, with no spaces or line breaks.")
         self._services = Services(tokenizer, generator, Settings(**connection))
         self._streams = WeakSet[AsyncStream]()
 

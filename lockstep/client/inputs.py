@@ -91,7 +91,7 @@ class Options(TypedDict, total=False):
     """Seconds for the whole request. The generator is told, and frees the sequences by itself."""
 
 
-class Connection(TypedDict, total=False):
+class ConnectionOptions(TypedDict, total=False):
     """How to reach the services. Each has the meaning and the default of the gateway's flag."""
 
     api_key: str | None

@@ -117,7 +117,7 @@ class Timing:
 
     first_token_seconds: float
     """From when the stream was entered."""
-    seconds_a_token: float | None
+    seconds_per_token: float | None
     """The mean over the tokens after the first, if there are any."""
 
 

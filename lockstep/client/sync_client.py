@@ -6,9 +6,9 @@ from collections.abc import Coroutine, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
 from lockstep.client.async_client import AsyncClient
-from lockstep.client.inputs import Chat, Connection, Message, Options, Prompt
+from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.replica import CLOSED
-from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Usage
+from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Timing, Usage
 from lockstep.client.stream import AsyncStream
 from lockstep.errors import UnavailableError
 from lockstep.settings import Settings
@@ -76,13 +76,25 @@ class Stream:
         """The tokens in the parts read so far: of one choice, or of all."""
         return self._stream.usage(index)
 
+    def timings(self) -> list[Timing]:
+        """One for each choice that has had a token."""
+        return self._stream.timings()
+
+    def collect(self) -> Completion:
+        """Read the whole stream and join each choice's parts."""
+        return self._loop.run(self._stream.collect())
+
+    def close(self) -> None:
+        """Cancel the sequences. Reading on raises `UnavailableError` if any was unfinished."""
+        if not self._loop.stopped:
+            self._loop.run(self._stream.__aexit__())
+
     def __enter__(self) -> Self:
         self._loop.run(self._stream.__aenter__())
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._loop.stopped:
-            self._loop.run(self._stream.__aexit__())
+        self.close()
 
     def __iter__(self) -> Self:
         return self
@@ -105,7 +117,7 @@ class Client:
         self,
         tokenizer: str | Sequence[str] = Settings.tokenizer,
         generator: str | Sequence[str] = Settings.generator,
-        **connection: Unpack[Connection],
+        **connection: Unpack[ConnectionOptions],
     ) -> None:
         self._client = AsyncClient(tokenizer, generator, **connection)
         self._loop = _LoopThread()

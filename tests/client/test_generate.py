@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from lockstep import AsyncClient, Chat
-from lockstep.client import Options, Usage, wire
+from lockstep import AsyncClient, Chat, Client
+from lockstep.client import AsyncStream, Options, Stream, Usage, wire
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2 as pb
 from tests.support.scripted import END_TOKEN
@@ -87,6 +87,25 @@ def test_every_documented_option_is_checked(name):
 def test_a_misspelled_option_is_a_type_error(client):
     with pytest.raises(TypeError, match="max_token'"):
         client.generate("Hi", max_token=3)
+    with pytest.raises(TypeError, match="'host'"):
+        Client(host="elsewhere")
+
+
+@pytest.mark.parametrize("key", ["from a file\n", "clé"])
+def test_a_key_that_no_header_can_hold_is_refused_at_once(key):
+    with pytest.raises(ValueError, match="api_key must be printable ASCII"):
+        Client(api_key=key)
+
+
+@pytest.mark.parametrize(("blocking", "awaited"), [(Client, AsyncClient), (Stream, AsyncStream)])
+def test_the_blocking_classes_have_every_method(blocking, awaited):
+    assert {name for name in dir(awaited) if not name.startswith("_")} <= set(dir(blocking))
+
+
+def test_a_collected_stream_is_the_plain_answer(client):
+    with client.stream("Hi", seed=1, n=2, max_tokens=9) as stream:
+        assert stream.collect() == client.generate("Hi", seed=1, n=2, max_tokens=9)
+    assert len(stream.timings()) == 2
 
 
 def test_a_chosen_seed_fits_a_double_and_replays(client):
