@@ -1,13 +1,16 @@
 """Tokens a second through the gateway and the tokenizer, over a generator with no model.
 
     python -m benchmarks.gateway [--streams 256] [--seconds 10] [--logprobs K]
+    python -m benchmarks.gateway --stalls
 
 Gateway, tokenizer, scripted generator and this load client are four processes on the same cores.
 The generator sends one token a message, as fast as it can. Every request is streamed.
+With --stalls it sends huge requests, one at a time, and times a trivial one beside each.
 """
 
 import argparse
 import asyncio
+import http.client
 import json
 import re
 import subprocess
@@ -15,13 +18,15 @@ import sys
 import tempfile
 import time
 import urllib.request
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 import psutil
 import uvloop
 
 from tests.support import scripted
+from tests.support.scripted_gateway import CHAT, COMPLETIONS
 from tests.support.stack import clean_environment, free_port
 from tests.support.tokenizers import write_byte_level_tokenizer
 
@@ -151,12 +156,55 @@ async def _load(port, processes, body, streams, seconds):
     )
 
 
+def _huge_requests():
+    turn = {"role": "user", "content": "Hi"}
+    batch = {"prompt": [[100] * 3000] * 1024, "max_tokens": 1}
+    echoes = {"prompt": [100] * 8192, "echo": True, "max_tokens": 0, "n": 8, "logprobs": 20}
+    answers = {"messages": [turn], "n": 128, "max_tokens": 512, "top_logprobs": 20}
+    yield "a text of 16 MB", COMPLETIONS, {"prompt": "Hello world " * 1_350_000}
+    yield "1,024 prompts of 3,000 ids", COMPLETIONS, batch
+    yield "400,000 messages", CHAT, {"messages": [turn] * 400_000}
+    yield "8 echoes of 8,192 tokens", COMPLETIONS, echoes
+    yield "128 answers of 512 tokens", CHAT, {**answers, "logprobs": True}
+
+
+def _exchange(port, path, data=None):
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("POST" if data else "GET", path, data)
+        response = connection.getresponse()
+        return response.status, sum(map(len, iter(lambda: response.read(2**20), b"")))
+
+
+def stalls():
+    """Waits count the gateway's CPU time, which other work on the machine disturbs less."""
+    with _running() as (port, processes), ThreadPoolExecutor(1) as sender:
+        clock = processes["gateway"].cpu_times
+        for name, path, body in _huge_requests():
+            data, longest = json.dumps(body).encode(), 0.0
+            huge = sender.submit(_exchange, port, path, data)
+            while not huge.done():
+                start = sum(clock()[:2])
+                _exchange(port, "/nothing")  # A 404 needs only the event loop.
+                longest = max(longest, sum(clock()[:2]) - start)
+                time.sleep(0.02)
+            status, size = huge.result()
+            print(
+                f"{name}: {len(data) / 1e6:.0f} MB in, {status} and {size / 1e6:.0f} MB out;"
+                f" another request waits {longest:.2f} s at most"
+            )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=10.0)
     parser.add_argument("--logprobs", type=int, help="ask for this many alternatives a token")
-    result = measure(**vars(parser.parse_args()))
+    parser.add_argument("--stalls", action="store_true", help="time requests beside huge ones")
+    given = parser.parse_args()
+    if given.stalls:
+        stalls()
+        return
+    result = measure(given.streams, given.seconds, given.logprobs)
     print(f"{result.tokens_per_second:,.0f} tokens/s, {result.tokens_per_event:.1f} in an event")
     for name, microseconds in result.cpu_microseconds_per_token.items():
         print(f"  {name:<20}{microseconds:6.1f} µs of CPU a token")

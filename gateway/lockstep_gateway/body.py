@@ -1,8 +1,9 @@
 """Reads a request's body into its schema, or says what is wrong with it."""
 
 import json
+import re
 import reprlib
-from email.message import Message
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
+from lockstep.client.tasks import off_loop_if
 from lockstep.errors import InvalidRequestError
 from lockstep.limits import is_deeper, over_limit
 from lockstep.settings import Settings
@@ -17,15 +19,34 @@ from lockstep_gateway.errors import BodyTooLargeError
 from lockstep_gateway.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=BaseModel)
+T = TypeVar("T")
 
+_HEAVY_BYTES = 2**16
 # What Java's and PowerShell's HTTP clients send unless told otherwise.
-_LEGACY_CHARSETS = ("iso-8859-1", "latin1", "latin-1", "windows-1252", "cp1252")
+_LEGACY_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252|cp1252)\b')
 
 
-async def read_body(request: Request, schema: type[Schema], settings: Settings) -> Schema:
-    """The content type need not be JSON's: `curl -d` sends a form's."""
+async def read_body(
+    request: Request,
+    schema: type[Schema],
+    translate: Callable[[Schema, Settings], T],
+    settings: Settings,
+) -> tuple[Schema, T]:
+    """The body, and what `translate` makes of it.
+
+    The content type need not be JSON's: `curl -d` sends a form's.
+    """
     data = await _read_bytes(request, settings.max_body_bytes)
-    document = _parse(data, request.headers.get("content-type", ""), settings.max_json_depth)
+    content_type = request.headers.get("content-type", "")
+
+    def read() -> tuple[Schema, T]:
+        body = _validated(_parse(data, content_type, settings.max_json_depth), schema)
+        return body, translate(body, settings)
+
+    return await off_loop_if(len(data) > _HEAVY_BYTES, read)
+
+
+def _validated(document: dict[str, Any], schema: type[Schema]) -> Schema:
     refuse_unsupported(document, schema.model_fields)
     try:
         return schema.model_validate(document)
@@ -77,12 +98,9 @@ def _loads(data: bytes, content_type: str) -> object:
     try:
         return json.loads(data)
     except UnicodeDecodeError:
-        headers = Message()
-        headers["content-type"] = content_type
-        charset = headers.get_content_charset("")
-        if charset not in _LEGACY_CHARSETS:
+        if not (charset := _LEGACY_CHARSET.search(content_type.lower())):
             raise
-        return json.loads(data.decode(charset))
+        return json.loads(data.decode(charset[1]))
 
 
 def _refusal(error: ErrorDetails) -> InvalidRequestError:

@@ -49,7 +49,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     if not isinstance(error, LockstepError):
         error = LockstepError("The gateway failed; its log has the cause.")
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
-    if status == 400 and "maximum context length" in error.message:
+    if status == 400 and error.message.startswith("This model's maximum context length is"):
         code = "context_length_exceeded"
     return status, _body(error.message, kind, error.param, code)
 

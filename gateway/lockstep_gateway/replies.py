@@ -8,6 +8,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
+import orjson
+
 from lockstep.client import AsyncStream, Choice, Completion, ToolCall, Usage
 from lockstep_gateway import logprobs
 from lockstep_gateway.schemas import ChatBody, CompletionBody, GenerationBody
@@ -36,12 +38,13 @@ class Reply(ABC, Generic[Asked]):
         }
 
     def plain(self, completion: Completion) -> Json:
-        choices = [self._choice(choice) for choice in completion.choices]
+        # One at a time: orjson keeps the GIL, and a choice's objects are far larger than its text.
+        choices = [orjson.Fragment(orjson.dumps(self._choice(it))) for it in completion.choices]
         return {**self._head, "choices": choices, "usage": _usage(completion.usage)}
 
-    def opening_chunks(self, first: Choice) -> Iterator[Json]:
+    def opening_chunks(self, first: Choice) -> list[Json]:
         """What comes before the chunk of the first part."""
-        return iter(())
+        return []
 
     def chunk(self, part: Choice) -> Json:
         return self._chunk(self._choice(part))
@@ -107,7 +110,8 @@ class ChatReply(Reply[ChatBody]):
     def plain(self, completion: Completion) -> Json:
         return super().plain(completion) | self._prompt_fields(completion.choices[0])
 
-    def opening_chunks(self, first: Choice) -> Iterator[Json]:
+    def opening_chunks(self, first: Choice) -> list[Json]:
+        chunks = []
         # The openai package's stream helper needs choices to open in order, and would count
         # twice any logprobs in a choice's first chunk.
         for index in range(self._body.n):
@@ -117,7 +121,9 @@ class ChatReply(Reply[ChatBody]):
             )
             if chunk.get("usage"):
                 chunk["usage"] |= _counts(len(first.prompt_ids), 0)
-            yield chunk | self._prompt_fields(first) if index == 0 else chunk
+            chunks.append(chunk)
+        chunks[0] |= self._prompt_fields(first)
+        return chunks
 
     def _content(self, choice: Choice) -> Json:
         body, scores = self._body, None

@@ -14,8 +14,9 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
 
-from lockstep.client import AsyncClient, AsyncStream, Chat, Info
+from lockstep.client import AsyncClient, AsyncStream, Choice, Info
 from lockstep.client.checks import renaming
+from lockstep.client.tasks import off_loop_if
 from lockstep.errors import InvalidRequestError, LockstepError, UnavailableError
 from lockstep.settings import Settings
 from lockstep_gateway.body import read_body
@@ -24,12 +25,13 @@ from lockstep_gateway.metrics import Metrics
 from lockstep_gateway.replies import Asked, ChatReply, CompletionReply, Reply
 from lockstep_gateway.responses import EventWriter, WhileConnected, json_response
 from lockstep_gateway.schemas import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from lockstep_gateway.translation import Job, chat_job, chat_prompt, completion_job
+from lockstep_gateway.translation import Job, chat_job, completion_job, highest_id, tokenize_prompt
 
 logger = logging.getLogger(__name__)
 
 _HEALTH_SECONDS = 5
 _CALLER_LEFT = 499  # As nginx logs it.
+_MANY_TOKENS = 1024
 
 
 class Routes:
@@ -41,14 +43,12 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         """Continue or score one or more prompts."""
-        body = await read_body(request, CompletionBody, self._settings)
-        job = completion_job(body, self._settings)
+        body, job = await read_body(request, CompletionBody, completion_job, self._settings)
         return WhileConnected(partial(self._generate, CompletionReply, body, job))
 
     async def chat_completions(self, request: Request) -> Response:
         """Answer a conversation."""
-        body = await read_body(request, ChatBody, self._settings)
-        job = chat_job(body, self._settings)
+        body, job = await read_body(request, ChatBody, chat_job, self._settings)
         return WhileConnected(partial(self._generate, ChatReply, body, job))
 
     async def models(self) -> Response:
@@ -62,14 +62,7 @@ class Routes:
 
     async def tokenize(self, request: Request) -> Response:
         """Turn a text or a conversation into ids."""
-        body = await read_body(request, TokenizeBody, self._settings)
-        prompt: str | Chat
-        if body.prompt is not None and body.messages is None:
-            prompt = body.prompt
-        elif body.messages is not None and body.prompt is None:
-            prompt = chat_prompt(body.messages, body)
-        else:
-            raise InvalidRequestError("Give either prompt or messages.", "prompt")
+        body, prompt = await read_body(request, TokenizeBody, tokenize_prompt, self._settings)
         info = await self._info(body.model)
         encoding = await self._client.encode(
             prompt,
@@ -87,10 +80,10 @@ class Routes:
 
     async def detokenize(self, request: Request) -> Response:
         """Turn ids into text."""
-        body = await read_body(request, DetokenizeBody, self._settings)
+        body, highest = await read_body(request, DetokenizeBody, highest_id, self._settings)
         size = (await self._info(body.model)).vocab_size
         # The tokenizer cannot tell: a model may have ids that its tokenizer lacks.
-        if (highest := max(body.tokens, default=0)) >= size:
+        if highest >= size:
             message = f"tokens holds {reprlib.repr(highest)}, but the model's ids are below {size}."
             raise InvalidRequestError(message, "tokens")
         with renaming({"ids": "tokens"}):
@@ -142,7 +135,9 @@ class Routes:
                 if body.stream:
                     await _write_chunks(reply, stream, events)
                 else:
-                    await json_response(reply.plain(await stream.collect()))(scope, receive, send)
+                    whole = await stream.collect()
+                    plain = await off_loop_if(_is_heavy(whole.choices), reply.plain, whole)
+                    await json_response(plain)(scope, receive, send)
             status = 200
         except Exception as error:
             status, event = describe(error)
@@ -192,11 +187,17 @@ class Routes:
         }
 
 
+def _is_heavy(choices: list[Choice]) -> bool:
+    return sum(len(it.prompt_tokens) + len(it.tokens) for it in choices) > _MANY_TOKENS
+
+
 async def _write_chunks(reply: Reply[Any], stream: AsyncStream, events: EventWriter) -> None:
     async for part in stream:
+        # Only a first part, which brings the prompt's scores, can be large.
+        heavy = len(part.prompt_tokens) > _MANY_TOKENS
         if not events.started:
-            for chunk in reply.opening_chunks(part):
+            for chunk in await off_loop_if(heavy, reply.opening_chunks, part):
                 await events.write(chunk)
-        await events.write(reply.chunk(part))
+        await events.write(await off_loop_if(heavy, reply.chunk, part))
     for chunk in reply.closing_chunks():
         await events.write(chunk)

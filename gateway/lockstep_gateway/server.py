@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import socket
+import sys
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
@@ -75,6 +76,8 @@ async def _listening(settings: Settings) -> AsyncIterator[tuple[int, Admission]]
 
 def run(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM, then drain."""
+    # While a thread reads a large body, the event loop waits this long each time it wants the GIL.
+    sys.setswitchinterval(0.0005)
     uvloop.run(_serve_until_signalled(settings))
 
 

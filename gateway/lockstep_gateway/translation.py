@@ -11,8 +11,10 @@ from lockstep_gateway.schemas import (
     ChatBody,
     ChatMessage,
     CompletionBody,
+    DetokenizeBody,
     GenerationBody,
     TemplateFields,
+    TokenizeBody,
 )
 
 _COMPLETION_MAX_TOKENS = 16
@@ -44,13 +46,25 @@ def completion_job(body: CompletionBody, settings: Settings) -> Job:
 def chat_job(body: ChatBody, settings: Settings) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    job = _job([chat_prompt(body.messages, body)], body, settings)
+    job = _job([_chat(body.messages, body)], body, settings)
     job.options["logprobs"] = body.top_logprobs
     job.sent_as["logprobs"] = "top_logprobs"
     return job
 
 
-def chat_prompt(messages: list[ChatMessage], template: TemplateFields) -> Chat:
+def tokenize_prompt(body: TokenizeBody, settings: Settings) -> str | Chat:
+    if body.prompt is not None and body.messages is None:
+        return body.prompt
+    if body.messages is not None and body.prompt is None:
+        return _chat(body.messages, body)
+    raise InvalidRequestError("Give either prompt or messages.", "prompt")
+
+
+def highest_id(body: DetokenizeBody, settings: Settings) -> int:
+    return max(body.tokens, default=0)
+
+
+def _chat(messages: list[ChatMessage], template: TemplateFields) -> Chat:
     return Chat(
         [_message(each) for each in messages],
         template.add_generation_prompt,

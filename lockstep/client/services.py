@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
+from operator import length_hint
 from typing import Any
 
 from lockstep.client import wire
@@ -11,13 +12,14 @@ from lockstep.client.inputs import Chat
 from lockstep.client.pool import Pool
 from lockstep.client.replica import Generator, GeneratorInfo, Tokenizer, TokenizerInfo
 from lockstep.client.results import Encoding, Info, ReplicaStatus, Status
-from lockstep.client.tasks import together
+from lockstep.client.tasks import off_loop_if, together
 from lockstep.errors import MismatchError
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2
 
 # A generator that takes longer than this is reported as it last was.
 _STATUS_SECONDS = 0.025
+_MANY_MESSAGES = 1000
 
 
 class Services:
@@ -48,7 +50,10 @@ class Services:
         fingerprint: str = "",
         answer_schema: str = "",
     ) -> Encoding:
-        request = wire.encode_request(prompt, add_special_tokens, return_token_names)
+        heavy = isinstance(prompt, Chat) and length_hint(prompt.messages) > _MANY_MESSAGES
+        request = await off_loop_if(
+            heavy, wire.encode_request, prompt, add_special_tokens, return_token_names
+        )
         request.fingerprint = fingerprint
         if isinstance(prompt, Chat):
             request.chat.answer_schema_json = answer_schema

@@ -1,10 +1,15 @@
-"""Runs coroutines side by side."""
+"""Runs work side by side."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+async def off_loop_if(heavy: bool, work: Callable[..., T], *args: object) -> T:
+    """Heavy work would hold up every stream; light work costs less than handing it to a thread."""
+    return await asyncio.to_thread(work, *args) if heavy else work(*args)
 
 
 async def together(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:

@@ -217,6 +217,18 @@ def test_a_body_that_cannot_be_read(gateway, data, cause):
     assert cause in error_of(gateway.http.post(COMPLETIONS, content=data))["message"]
 
 
+@pytest.mark.parametrize("charset", ["charset=iso-8859-15", "charset*=a; charset*0=b"])
+def test_another_charset_is_refused(gateway, charset):
+    headers = {"content-type": f"text/plain; {charset}"}
+    response = gateway.http.post(COMPLETIONS, content=BODY.encode("latin-1"), headers=headers)
+    assert "not valid UTF-8" in error_of(response)["message"]
+
+
+def test_a_quoted_value_does_not_choose_the_error_code(gateway):
+    body = {"messages": HI, "tool_choice": "maximum context length"}
+    assert error_of(gateway.post(CHAT, body))["code"] is None
+
+
 def nested(depth):
     return [nested(depth - 1)] if depth else 0
 

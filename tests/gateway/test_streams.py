@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.support.scripted_gateway import CHAT, COMPLETIONS, HI
+from tests.support.scripted_gateway import CHAT, COMPLETIONS, HI, error_of
 from tests.support.scripted_stack import byte_ids
 
 BOTH_TOKENIZERS = pytest.mark.parametrize("served", ["byte_level", "sentencepiece"], indirect=True)
@@ -90,6 +90,18 @@ def test_joined_chunks_equal_the_plain_reply(gateway, generator):
         plain = assert_stream_equals_plain(gateway, path, **body)
         endings |= {(it["finish_reason"], type(it["stop_reason"])) for it in plain["choices"]}
     assert endings >= {("length", type(None)), ("stop", str), ("stop", int)}
+
+
+def test_a_request_large_enough_to_leave_the_event_loop(gateway):
+    messages = [{"role": "user", "content": "", "unread": " " * 64}] * 1001
+    body = {"seed": 1, "n": 2, "max_tokens": 2, "prompt_logprobs": 1}
+    plain = assert_stream_equals_plain(gateway, CHAT, messages=messages, **body)
+    assert len(plain["prompt_logprobs"]) == gateway.reply("/tokenize", messages=messages)["count"]
+    for last, param in (
+        ({}, "messages[1001].role"),
+        (HI[0] | {"name": "\ud800"}, "messages[1001].name"),
+    ):
+        assert error_of(gateway.post(CHAT, {"messages": [*messages, last]}))["param"] == param
 
 
 @BOTH_TOKENIZERS
