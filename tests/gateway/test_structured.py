@@ -98,7 +98,7 @@ def test_calls_and_their_ids_follow_from_the_request(gateway, say):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_the_official_stream_helper_rebuilds_the_plain_reply(official, generator, say, seed):
-    """transformers #45419, vLLM #32152: in runs of any length, as speculation makes them."""
+    """transformers #45419: in runs of any length, as speculation makes them."""
     say(SAID if seed % 2 else TWO_CALLS["hermes"])
     rng = random.Random(seed)
     generator.message_sizes = lambda: iter(lambda: rng.randint(1, 9), None)
@@ -117,6 +117,7 @@ def test_the_official_stream_helper_rebuilds_the_plain_reply(official, generator
 
 
 def test_calls_sent_back_with_null_content_are_encoded_once(gateway, generator, say):
+    """vLLM #32152."""
     say(TWO_CALLS["hermes"])
     message = answer(gateway)[0]["message"]
     assert message["content"] is None
