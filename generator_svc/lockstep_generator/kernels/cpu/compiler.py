@@ -1,10 +1,12 @@
 """Compiles kernels for this CPU, once for each set of argument types, and keeps them on disk."""
 
+import atexit
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -69,5 +71,6 @@ def _cache_folder() -> Path:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError:
-        return Path(tempfile.mkdtemp(prefix="lockstep-kernels-"))
+        folder = Path(tempfile.mkdtemp(prefix="lockstep-kernels-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
