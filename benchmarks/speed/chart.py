@@ -27,7 +27,7 @@ def draw(bars, title, path):
             place += 1
         place += 1
     axes.set(yticks=ticks, yticklabels=list(bars), ylim=(place - 1, -1), title=title)
-    axes.set(xlim=(0, axes.get_xlim()[1] * 1.2))
+    axes.set(xlim=(0, axes.get_xlim()[1] * 1.4))
     axes.set_xlabel("tokens a second, as a multiple of llama.cpp's one stream (median and range)")
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, metadata={"Date": None, "Creator": None})
