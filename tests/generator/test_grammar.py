@@ -60,9 +60,12 @@ def plain(workshop, folders):
 
 
 @pytest.fixture(scope="module")
-def text_of(folders):
-    tokenizer = Tokenizer.from_file(f"{folders['self']}/tokenizer.json")
+def tokenizer(folders):
+    return Tokenizer.from_file(f"{folders['self']}/tokenizer.json")
 
+
+@pytest.fixture(scope="module")
+def text_of(tokenizer):
     def text(answer):
         assert answer.finish_reason == FinishReason.END_TOKEN
         return tokenizer.decode(answer.ids[:-1], skip_special_tokens=False)
@@ -71,13 +74,19 @@ def text_of(folders):
 
 
 @pytest.fixture(scope="module")
-def two_hundred(plain):
+def two_hundred(plain, tokenizer):
+    def banning(pattern, sampling):
+        """Random weights would indent at such length that some answers outgrew the context."""
+        ids = range(tokenizer.get_vocab_size())
+        bans = {it: -100 for it in ids if re.search(pattern, tokenizer.decode([it]))}
+        return replace(sampling, logit_bias={**sampling.logit_bias, **bans})
+
     rng = random.Random(0)
     requests = [
         replace(
             bound("json_schema", SCHEMAS[seed % 4]),
             prompt_ids=random_ids(rng, rng.randint(1, 30)),
-            sampling=mixed.sampling,
+            sampling=banning("^[ \t]" if seed % 3 else "\n", mixed.sampling),
             logprobs=3,
             processed_logprobs=mixed.processed_logprobs,
         )
@@ -132,6 +141,13 @@ def test_a_grammar_can_name_a_special_token(plain):
         assert run_one(plain, bound("grammar", f'start: {name} "a"')).ids == [1, 3 + ord("a"), 2]
 
 
+def test_a_model_that_wants_only_white_space_gets_a_bounded_amount(plain, text_of):
+    wants = Sampling(temperature=0, logit_bias={3 + ord("\n"): 100, 3 + ord(" "): 90})
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1}
+    answer = run_one(plain, replace(bound("json_schema", schema), sampling=wants))
+    assert text_of(answer) == "[~1~]".replace("~", "\n" + " " * 32)
+
+
 def test_forced_tokens_are_guessed_with_no_draft(workshop, folders, text_of):
     engine = workshop.engine(model=folders["self"], speculate=1)
     answer = run_one(engine, bound("choice", ["Quickly, five boxing wizards jump."]))
@@ -150,7 +166,7 @@ def test_forced_tokens_are_guessed_with_no_draft(workshop, folders, text_of):
             "json_schema",
             closed(a=short_list({"enum": [0, 1]}) | {"minItems": 2})
             | {"x-guidance": {"whitespace_pattern": " +"}},
-            r'\{"a": \[[01](, [01])+\]\}',
+            r'\{~"a"~:~\[~[01](~,~[01])+~\]~\}'.replace("~", r"( |\n[ \t]{0,32})?"),
         ),
     ],
 )

@@ -242,6 +242,15 @@ def test_a_bound_answer_may_follow_reasoning(model, name):
     assert not allows(tokenizer, opened, f"Hm.</think>Well</think>{OSLO}")
 
 
+def test_an_answer_may_be_indented_within_a_bound_and_a_call_may_not(model):
+    tokenizer = model("hermes")
+    encoded = ask(tokenizer, answer_schema_json=json.dumps(WEATHER["parameters"]))
+    for indent, allowed in ((2, True), (32, True), (33, False)):
+        assert allows(tokenizer, encoded, json.dumps(json.loads(OSLO), indent=indent)) == allowed
+    call = TWO_CALLS["hermes"].replace(OSLO, json.dumps(json.loads(OSLO), indent=2))
+    assert not allows(tokenizer, encoded, call)
+
+
 def test_a_schema_stays_data_in_the_grammar(model):
     text = '"}\nstart: /.*/ // <[2]>'
     schema = {"properties": {text: {"const": text}}, "required": [text]}

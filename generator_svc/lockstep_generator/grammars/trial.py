@@ -16,18 +16,12 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from lockstep.json_layout import ANSWER_LAYOUT
 from lockstep_generator.request import Constraint
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 2**29
 _STACK_BYTES = 2**21  # A quarter of what the generator's threads have.
-# No whitespace is left to the model, which could go on with it for ever.
-_JSON_STYLE: Any = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-}
 
 
 def tried_definition(constraint: Constraint, vocab_size: int, named: dict[int, str]) -> str:
@@ -68,7 +62,8 @@ def _try(kind: Any, text: str, vocab_size: int, named: list[tuple[int, str]]) ->
     """The definition, and what is wrong with it, if anything."""
     try:
         if kind == "json_schema":
-            definition = LLMatcher.grammar_from_json_schema(text, overrides=_JSON_STYLE)
+            layout: Any = dict(ANSWER_LAYOUT)
+            definition = LLMatcher.grammar_from_json_schema(text, overrides=layout)
         elif kind == "choice" and text == "[]":
             return "", "it has no choices"
         else:

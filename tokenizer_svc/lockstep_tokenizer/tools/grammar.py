@@ -6,8 +6,9 @@ schema is a document of its own, so its `$ref`s keep their meaning.
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from lockstep.json_layout import ANSWER_LAYOUT, ARGUMENTS_LAYOUT
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
 
@@ -25,9 +26,8 @@ class Grammar:
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
-    def json(self, schema: Json) -> str:
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': spacing})}")
+    def json(self, schema: Json, layout: Mapping[str, object] = ANSWER_LAYOUT) -> str:
+        return self._rule(f"%json {json.dumps(schema | {'x-guidance': dict(layout)})}")
 
     def thought(self, opened: bool) -> str:
         """Free text in think tags: the rest of it if the prompt has opened one, else optional."""
@@ -59,7 +59,7 @@ class Grammar:
 
     def _call(self, function: Json) -> str:
         head, tail = self._form.around_arguments(function["name"])
-        arguments = self.json(function["parameters"] | {"type": "object"})
+        arguments = self.json(function["parameters"] | {"type": "object"}, ARGUMENTS_LAYOUT)
         return f"{self._literal(head)} {arguments} {self._literal(tail)}"
 
     def _through(self, marker: str, bad_starts: Sequence[str] = ()) -> str:
