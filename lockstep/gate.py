@@ -15,6 +15,7 @@ from lockstep.errors import (
     UnavailableError,
     abort,
 )
+from lockstep.garbage import Sweeper
 
 _HEALTH_METHODS = f"/{health.SERVICE_NAME}/"
 
@@ -28,6 +29,7 @@ class Gate(grpc.aio.ServerInterceptor):
         self._api_key = api_key
         self._refusal: UnavailableError | None = None
         self._calls: set[asyncio.Task[Any]] = set()
+        self._sweeper = Sweeper()
 
     async def refuse_with(self, refusal: UnavailableError | None) -> None:
         """None lets calls in again, unless the service is draining."""
@@ -60,7 +62,15 @@ class Gate(grpc.aio.ServerInterceptor):
         assert call is not None
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
-        return await continuation(details)
+        handler = await continuation(details)
+        return handler and self._swept(handler)
+
+    def _swept(self, handler: Any) -> Any:
+        def deserialize(data: bytes) -> Any:
+            self._sweeper.received(data)
+            return handler.request_deserializer(data) if handler.request_deserializer else data
+
+        return handler._replace(request_deserializer=deserialize)
 
 
 def _refusing(error: LockstepError) -> Any:

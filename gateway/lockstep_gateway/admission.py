@@ -2,10 +2,11 @@
 
 import asyncio
 
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from lockstep.access import key_matches
 from lockstep.errors import UnavailableError
+from lockstep.garbage import Sweeper
 from lockstep_gateway import playground
 from lockstep_gateway.errors import WrongKeyError, response_to
 
@@ -19,6 +20,7 @@ class Admission:
         self._draining = False
         self._open = 0
         self._idle = asyncio.Event()
+        self._sweeper = Sweeper()
 
     async def drain(self) -> None:
         """Answer 503 from now on, to health checks too, and wait for the requests under way."""
@@ -35,9 +37,15 @@ class Admission:
             response = response_to(UnavailableError("The gateway is shutting down."))
             response.headers["connection"] = "close"
             return await response(scope, receive, send)
+
+        async def receive_swept() -> Message:
+            message = await receive()
+            self._sweeper.received(message.get("body", b""))
+            return message
+
         self._open += 1
         try:
-            return await self._app(scope, receive, send)
+            return await self._app(scope, receive_swept, send)
         finally:
             self._open -= 1
             if not self._open:

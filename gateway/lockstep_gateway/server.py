@@ -1,7 +1,6 @@
 """Listens for HTTP, and stops when told."""
 
 import asyncio
-import gc
 import logging
 import socket
 import sys
@@ -13,6 +12,7 @@ import uvloop
 
 from lockstep.access import server_identity
 from lockstep.client import AsyncClient
+from lockstep.garbage import calm_collector
 from lockstep.serving import join_address
 from lockstep.settings import Settings
 from lockstep.signals import StopSignals
@@ -84,8 +84,7 @@ def run(settings: Settings) -> None:
 async def _serve_until_signalled(settings: Settings) -> None:
     signals = StopSignals()
     async with _listening(settings) as (port, admission):
-        # What start-up made lives for good; full collections need not walk it again.
-        gc.freeze()
+        calm_collector()
         scheme = "https" if settings.tls_cert else "http"
         logger.info("listening on %s://%s", scheme, join_address(settings.host, port))
         await signals.then_drain(admission.drain, settings.drain_seconds)

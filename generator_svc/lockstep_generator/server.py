@@ -1,6 +1,5 @@
 """The generator's process: load, then listen until told to stop."""
 
-import gc
 import logging
 import os
 import threading
@@ -8,6 +7,7 @@ import threading
 import torch
 import uvloop
 
+from lockstep.garbage import calm_collector
 from lockstep.hub import first_line
 from lockstep.serving import serve_until_signalled
 from lockstep.settings import Settings
@@ -52,8 +52,7 @@ def load(settings: Settings) -> tuple[Engine, Models]:
 
 
 def serve(engine: Engine, models: Models, settings: Settings) -> None:
-    gc.collect()
-    gc.freeze()  # Else each full collection walks all of torch and Numba, in the middle of a step.
+    calm_collector()
     threading.excepthook = _end_process
     uvloop.run(_listen(engine, models, settings))
 

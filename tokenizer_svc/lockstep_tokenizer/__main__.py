@@ -1,9 +1,9 @@
 """`python -m lockstep_tokenizer MODEL`."""
 
-import gc
 import os
 import sys
 
+from lockstep.garbage import calm_collector
 from lockstep.settings import Settings
 from lockstep.startup import run_command
 
@@ -25,8 +25,7 @@ def run(settings: Settings) -> None:
         from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
 
         service = TokenizerService.load(settings)
-    # Else every full collection would walk all that transformers has imported.
-    gc.freeze()
+    calm_collector()
     uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings))
 
 
