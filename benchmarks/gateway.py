@@ -1,10 +1,11 @@
 """Tokens a second through the gateway and the tokenizer, over a generator with no model.
 
-    python -m benchmarks.gateway [--streams 256] [--seconds 10] [--logprobs K]
+    python -m benchmarks.gateway [--streams 256] [--seconds 10] [--logprobs K] [--singly]
     python -m benchmarks.gateway --stalls
 
 Gateway, tokenizer, scripted generator and this load client are four processes on the same cores.
-The generator sends one token a message, as fast as it can. Every request is streamed.
+The generator is the real service over a scripted model. With --singly it is a stand-in that sends
+one token a message, as fast as it can. Every request is streamed.
 With --stalls it sends huge requests, one at a time, and times a trivial one beside each.
 """
 
@@ -46,17 +47,17 @@ class Result:
     cpu_microseconds_per_token: dict[str, float]
 
 
-def measure(streams=256, seconds=10.0, logprobs=None) -> Result:
+def measure(streams=256, seconds=10.0, logprobs=None, singly=False) -> Result:
     """Start the processes, keep `streams` requests open for `seconds`, and stop them."""
     body = {"prompt": "Hello world", "max_tokens": TOKENS_A_REQUEST, "stream": True}
     if logprobs is not None:
         body |= {"logprobs": logprobs, "return_tokens_as_token_ids": True}
-    with _running() as (port, processes):
+    with _running(singly) as (port, processes):
         return uvloop.run(_load(port, processes, json.dumps(body).encode(), streams, seconds))
 
 
 @contextmanager
-def _running():
+def _running(singly=True):
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         vocab_size = write_byte_level_tokenizer(folder)
@@ -64,10 +65,11 @@ def _running():
         flags = {name: [f"--port={port}", "--log-level=warning"] for name, port in ports.items()}
         services = [f"--{name}=127.0.0.1:{ports[name]}" for name in ("tokenizer", "generator")]
         script = [ports["generator"], vocab_size, 3 + ord(MARK)]
+        generator = scripted.__name__ if singly else "benchmarks.scripted_model"
         modules = {
             "gateway": ["lockstep_gateway", *flags["gateway"], *services],
             "tokenizer": ["lockstep_tokenizer", *flags["tokenizer"], folder],
-            "scripted generator": [scripted.__name__, *map(str, script)],
+            "scripted generator": [generator, *map(str, script)],
         }
         processes = {}
         for name, module in modules.items():
@@ -199,12 +201,13 @@ def main():
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--seconds", type=float, default=10.0)
     parser.add_argument("--logprobs", type=int, help="ask for this many alternatives a token")
+    parser.add_argument("--singly", action="store_true", help="one token a message")
     parser.add_argument("--stalls", action="store_true", help="time requests beside huge ones")
     given = parser.parse_args()
     if given.stalls:
         stalls()
         return
-    result = measure(given.streams, given.seconds, given.logprobs)
+    result = measure(given.streams, given.seconds, given.logprobs, given.singly)
     print(f"{result.tokens_per_second:,.0f} tokens/s, {result.tokens_per_event:.1f} in an event")
     for name, microseconds in result.cpu_microseconds_per_token.items():
         print(f"  {name:<20}{microseconds:6.1f} µs of CPU a token")

@@ -116,8 +116,13 @@ class Bench:
         )
 
     def gateway(self):
-        rates = [gateway.measure(seconds=5).tokens_per_second for _ in range(3)]
-        self.table.add("256 streams from a scripted generator", "tokens/s", rates)
+        ways = {"the generator's own service": False, "one token a message": True}
+        turns = {
+            name: lambda _, it=it: gateway.measure(seconds=5, singly=it).tokens_per_second
+            for name, it in ways.items()
+        }
+        for name, rates in take_turns(range(3), turns).items():
+            self.table.add("256 streams from a scripted model", f"{name}, tokens/s", rates)
 
     def footprint(self):
         with self.start():

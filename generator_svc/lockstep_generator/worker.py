@@ -3,11 +3,12 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
 from lockstep.errors import LockstepError, OverloadedError
+from lockstep_generator.delivery import Delivery, Inbox
 from lockstep_generator.engine import Engine
 from lockstep_generator.failures import DeviceLostError, report
 from lockstep_generator.scheduling.sequence import Sequence, Update
@@ -23,7 +24,8 @@ class Worker:
         self._max_waiting = max_waiting
         self._step_began: float | None = None
         self._loop = asyncio.get_running_loop()
-        self._inboxes: dict[Sequence, asyncio.Queue[Update]] = {}
+        self._delivery = Delivery()
+        self._inboxes = self._delivery.inboxes
         self._orders: SimpleQueue[tuple[Callable[[Sequence], None], Sequence] | None] = (
             SimpleQueue()
         )
@@ -31,14 +33,14 @@ class Worker:
         self._thread.start()
 
     @contextmanager
-    def running(self, sequence: Sequence) -> Iterator[AsyncIterator[Update]]:
+    def running(self, sequence: Sequence) -> Iterator[Inbox]:
         """Run a sequence for as long as the block lasts, and give its updates."""
         if len(self._inboxes) - len(self.engine.scheduler.running) >= self._max_waiting:
             raise OverloadedError(f"The queue is full: --max-waiting is {self._max_waiting}.")
-        inbox = self._inboxes[sequence] = asyncio.Queue()
+        inbox = self._inboxes[sequence] = Inbox()
         self._orders.put((self.engine.add, sequence))
         try:
-            yield _merged(inbox)
+            yield inbox
         finally:
             del self._inboxes[sequence]
             self._orders.put((self._remove, sequence))
@@ -50,7 +52,7 @@ class Worker:
 
     def fail_all(self, error: LockstepError) -> None:
         """End every sequence's updates, with no help from the engine's thread."""
-        self._deliver([Update(sequence, error=error) for sequence in self._inboxes])
+        self._delivery.deliver([Update(sequence, error=error) for sequence in self._inboxes])
 
     def stop(self) -> None:
         """Wait for the step under way, whose kernels are using memory that exiting would free."""
@@ -68,7 +70,7 @@ class Worker:
             updates = self._step()
             self._step_began = None
             self.tally.count(updates)
-            self._loop.call_soon_threadsafe(self._deliver, updates)
+            self._loop.call_soon_threadsafe(self._delivery.deliver, updates)
 
     def _remove(self, sequence: Sequence) -> None:
         self.engine.cancel(sequence)
@@ -88,26 +90,3 @@ class Worker:
         for sequence in failed:
             self.engine.cancel(sequence)
         return [Update(sequence, error=error) for sequence in failed]
-
-    def _deliver(self, updates: list[Update]) -> None:
-        for update in updates:
-            news = update.prompt_tokens or update.tokens or update.finish_reason or update.error
-            if news and (inbox := self._inboxes.get(update.sequence)):
-                inbox.put_nowait(update)
-
-
-async def _merged(inbox: asyncio.Queue[Update]) -> AsyncIterator[Update]:
-    """Updates up to the last. Those that pile up while the reader is busy come as one."""
-    while True:
-        parts = [await inbox.get()]
-        while not (inbox.empty() or parts[-1].finish_reason or parts[-1].error):
-            parts.append(inbox.get_nowait())
-        last = parts[-1]
-        scores = [token for part in parts for token in part.prompt_tokens]
-        tokens = [token for part in parts for token in part.tokens]
-        if scores or tokens or last.finish_reason:
-            yield Update(last.sequence, scores, tokens, last.finish_reason)
-        if last.error:
-            raise last.error
-        if last.finish_reason:
-            return
