@@ -22,6 +22,7 @@ from lockstep_generator.speculation.policy import FixedDepth, Policy
 from lockstep_generator.speculation.speculator import Speculator
 
 _TIMED_ROWS = 48
+_TIMING_SECONDS = 0.5
 
 
 def build_engine(models: Models, settings: Settings) -> Engine:
@@ -90,8 +91,14 @@ def _measure(runner: ModelRunner) -> PassCost:
             download(ids)  # Waits for the device.
         return time.perf_counter() - started
 
+    def least_seconds(rows: int) -> float:
+        """A stall counts for little in a long pass, so that is not repeated."""
+        times = [seconds(rows)]
+        while len(times) < 3 and sum(times) < _TIMING_SECONDS:
+            times.append(seconds(rows))
+        return min(times)
+
     # Enough rows for arithmetic, not memory, to set the time; a GPU needs many more.
     rows = max(runner.kernels.graph_sizes, default=_TIMED_ROWS)
     rows = min(rows, runner.max_rows, runner.max_length)
-    one, many = (min(seconds(count) for _ in range(3)) for count in (1, rows))
-    return PassCost(one, many / rows)
+    return PassCost(least_seconds(1), least_seconds(rows) / rows)

@@ -27,9 +27,7 @@ from lockstep_generator.kernels.interface import (
 from lockstep_generator.scheduling.pages import PAGE_SIZE
 
 _TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
-# A few rows wait for memory, and want their prefetches close ahead. Many wait for arithmetic, and
-# want their sums parked seldom.
-_L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**14, 2**17
+_LEAD_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
 
 
 class CpuKernels(Kernels):
@@ -125,10 +123,10 @@ class CpuKernels(Kernels):
         mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
         panels = -(-outputs // (matmul.HALF if matrix.gated else WIDTH))
         row_bytes = WIDTH * matrix.data.element_size()
-        block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
         tiles = -(-rows // HEIGHT)
         work = matrix.inputs * row_bytes * tiles
-        weights = (matrix.inputs, *_strided(matrix.data), *self._scales(matrix), block)
+        blocking = _blocking(rows, matrix.inputs, row_bytes)
+        weights = (matrix.inputs, *_strided(matrix.data), *self._scales(matrix), *blocking)
         finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
         arguments = (
             self._interleaved(x, tiles),
@@ -230,6 +228,18 @@ class CpuKernels(Kernels):
         threads = self._team.size
         rounds = -(-items * item_bytes // (_TICKET_BYTES * threads))
         return -(-items // (rounds * threads))
+
+
+def _blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
+    """`linear`'s block and lead.
+
+    A few rows wait for memory, and want their prefetches close ahead. Many wait for arithmetic,
+    and want their sums parked seldom. One tile reads each weight once, so it needs no blocks.
+    """
+    if rows <= HEIGHT:
+        return inputs, _LEAD_BYTES // row_bytes * WIDTH
+    block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
+    return block, block // matmul.STREAMS * WIDTH
 
 
 def _optional(tensor: Tensor | None, unread: Tensor) -> tuple[Tensor, int]:

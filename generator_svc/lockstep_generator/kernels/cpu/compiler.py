@@ -41,6 +41,11 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(function, forceinline=True, **wrappers, **_OPTIONS))
 
 
+def plain(function: F) -> F:
+    """An `inline` function as it was written, for Python to call."""
+    return cast(F, cast(Any, function).py_func)
+
+
 @functools.cache
 def compile_function(function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
     """`function` as native code, at `.address`."""

@@ -141,7 +141,8 @@ def linear(
     stream_stride: int,
     scales: Pointer,
     scales_stride: int,
-    block: int,  # A multiple of ROUND.
+    block: int,  # All inputs, or a multiple of ROUND.
+    lead: int,  # How far ahead in each stream to prefetch.
     bias: Pointer,
     biased: int,
     activation: int,
@@ -152,7 +153,7 @@ def linear(
 ) -> None:
     """One panel, `block` inputs at a time, so that all tiles use a block while it is in cache.
 
-    Meanwhile each tile prefetches its share of the next block: memory and arithmetic overlap at
+    Meanwhile each tile prefetches its share of what comes next: memory and arithmetic overlap at
     any number of rows. A sum that is parked between blocks goes on as the same chain.
     """
     share = (_RUN_WEIGHTS + tiles - 1) // tiles
@@ -161,7 +162,7 @@ def linear(
         here = weights + (panel * dealt(inputs) + k // STREAMS) * WIDTH
         for tile in range(tiles):
             row, height = _rows_of(tile, tiles, rows)
-            ahead = here + (block // STREAMS * WIDTH + tile * share * (depth // ROUND))
+            ahead = here + (lead + tile * share * (depth // ROUND))
             saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
             _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
     width = HALF if mode == GATE else WIDTH

@@ -6,7 +6,8 @@ import mmap
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.cpu.matmul import ROUND, RUN, STREAMS, dealt, place
+from lockstep_generator.kernels.cpu.compiler import plain
+from lockstep_generator.kernels.cpu.matmul import STREAMS, dealt, place
 from lockstep_generator.kernels.cpu.pointers import Pointer
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
@@ -28,11 +29,13 @@ def _transpose(
     stream_stride: int,
 ) -> None:
     rows, out = rows + panel * WIDTH * inputs, out + panel * WIDTH * dealt(inputs)
-    for start in range(0, inputs, 64):
-        for column in range(WIDTH):
-            source = rows + order[column] * inputs
-            for k in range(start, min(start + 64, inputs)):
-                out[place(k, stream_stride) + column] = source[k]
+    # Four rows at a time: they are often a power of two apart, and more would evict each other.
+    for column in range(0, WIDTH, 4):
+        a, b = rows + order[column] * inputs, rows + order[column + 1] * inputs
+        c, d = rows + order[column + 2] * inputs, rows + order[column + 3] * inputs
+        for k in range(inputs):
+            target = out + (place(k, stream_stride) + column)
+            target[0], target[1], target[2], target[3] = a[k], b[k], c[k], d[k]
 
 
 class Packer:
@@ -48,7 +51,7 @@ class Packer:
         share = WIDTH // len(parts)  # A panel's rows from each part.
         panels = -(-outputs // share)
         dtype = torch.int8 if rounded else weight.dtype
-        size = panels * -(-inputs // ROUND) * RUN * WIDTH
+        size = panels * plain(dealt)(inputs) * WIDTH
         data = self._allocate(STREAMS * (size + _STAGGER) * dtype.itemsize).view(dtype)
         data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
         scales = torch.empty(panels, WIDTH) if rounded else None
