@@ -35,7 +35,7 @@ def measure_footprint(table, start, weight_bytes, token_bytes):
         memory, work = GeneratorMemory(stack), "generator memory"
         table.add(work, "the target's weights, GB", [weight_bytes / 1e9])
         table.add(work, "peak while loading, GB", [memory.read("VmHWM") / 1e9])
-        table.add(work, "when ready, GB", [(idle := memory.read("VmRSS")) / 1e9])
+        table.add(work, "when ready, GB", [memory.read("VmRSS") / 1e9])
 
         length = http.get("/v1/models").json()["data"][0]["max_model_len"] // PAGE_SIZE * PAGE_SIZE
         prompt = random.Random(0).choices(range(100, 10_000), k=length)
@@ -43,6 +43,6 @@ def measure_footprint(table, start, weight_bytes, token_bytes):
         body = {"prompt": prompt, "echo": True, "max_tokens": 0, "logprobs": 20}
         (choice,) = http.post("/v1/completions", json=body).raise_for_status().json()["choices"]
         assert sum(len(row or ()) >= 20 for row in choice["logprobs"]["top_logprobs"]) == length - 1
-        added = memory.read("VmHWM") - idle - length * token_bytes
-        measure = f"added by scoring {length:,} tokens with 20 alternatives, beyond KV pages, MB"
-        table.add(work, measure, [added / 1e6])
+        measure = f"peak while scoring {length:,} tokens with 20 alternatives, GB"
+        table.add(work, measure, [memory.read("VmHWM") / 1e9])
+        table.add(work, "their KV pages, GB", [length * token_bytes / 1e9])

@@ -1,5 +1,7 @@
 """What the contenders are asked. Each answer runs to about 96 tokens or more."""
 
+from pydoc_data.topics import topics
+
 OPEN_ENDED = [
     "I have a free weekend and a small budget. How could I make it memorable?",
     "Why do some materials conduct electricity while others do not?",
@@ -78,11 +80,12 @@ CROWD = [f"Tell me something interesting about {it}, in detail." for it in _TOPI
 
 
 def long_prompt(tokenizer, length):
-    """Exactly `length` ids: a pile of notes, then an open-ended question that ignores them."""
-    notes = "\n\n".join(
-        f"Note {n}. {text}" for n, text in enumerate((OPEN_ENDED + EDITS + CROWD) * 8)
+    """Exactly `length` ids: a chapter of Python's reference, then a question that ignores it."""
+    chapter = " ".join(topics["specialnames"].split())
+    ids = chat_ids(
+        tokenizer, f"{chapter[:30_000]}\n\nSet that aside, and tell a story about a kite."
     )
-    ids = chat_ids(tokenizer, f"{notes}\n\nSet those notes aside, and tell a story about a kite.")
+    assert len(ids) > length
     return ids[: length - 64] + ids[-64:]
 
 
