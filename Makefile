@@ -30,7 +30,7 @@ serve: install
 	exec $(BIN)/lockstep serve $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # On a GPU if there is one, else on Triton's interpreter.
 check-cuda: .venv/.installed-cuda
