@@ -5,8 +5,8 @@ import logging
 import reprlib
 import time
 import uuid
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -43,12 +43,14 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         """Continue or score one or more prompts."""
-        body, job = await read_body(request, CompletionBody, completion_job, self._settings)
+        with self._counting_refusals():
+            body, job = await read_body(request, CompletionBody, completion_job, self._settings)
         return WhileConnected(partial(self._generate, CompletionReply, body, job))
 
     async def chat_completions(self, request: Request) -> Response:
         """Answer a conversation."""
-        body, job = await read_body(request, ChatBody, chat_job, self._settings)
+        with self._counting_refusals():
+            body, job = await read_body(request, ChatBody, chat_job, self._settings)
         return WhileConnected(partial(self._generate, ChatReply, body, job))
 
     async def models(self) -> Response:
@@ -117,6 +119,14 @@ class Routes:
         """The generators' load and counts, and this gateway's timings, for Prometheus."""
         page = self._metrics.page(await self._client.status())
         return Response(page, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @contextmanager
+    def _counting_refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._metrics.count(describe(error)[0])
+            raise
 
     async def _generate(
         self,

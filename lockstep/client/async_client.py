@@ -82,7 +82,8 @@ class AsyncClient:
         return_token_names: bool = False,
     ) -> Encoding:
         """The ids that `generate` would use for this prompt."""
-        return await self._services.encode(prompt, add_special_tokens, return_token_names)
+        encoded = await self._services.encode(prompt, add_special_tokens, return_token_names)
+        return Encoding(encoded.ids, encoded.offsets, encoded.text, encoded.token_names)
 
     async def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of these ids."""

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from lockstep.client.inputs import Message
-from lockstep.v1 import tokenizer_pb2
 
 
 @dataclass(slots=True)
@@ -156,10 +155,6 @@ class Encoding:
     """The text as given, or as the chat template wrote it."""
     token_names: list[str]
     """Each id's entry in the vocabulary, if asked for."""
-    grammar: str = ""
-    """For a chat: what binds the reply, where that involves calls or reasoning."""
-    reading: tokenizer_pb2.Reading | None = field(default=None, repr=False)
-    """For a chat whose reply may hold those: how the tokenizer is to find them."""
 
 
 @dataclass(frozen=True)

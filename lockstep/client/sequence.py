@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from lockstep.client.detokenizing import Detokenizing
 from lockstep.client.generating import Generating
-from lockstep.client.results import Alternative, Choice, Encoding, Info, Timing, Token, ToolCall
-from lockstep.client.services import Services
+from lockstep.client.results import Alternative, Choice, Info, Timing, Token, ToolCall
+from lockstep.client.services import EncodedPrompt, Services
 from lockstep.client.wire import Template
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
@@ -13,9 +13,9 @@ from lockstep.v1 import generator_pb2, tokenizer_pb2
 
 class Sequence:
     def __init__(
-        self, services: Services, template: Template, prompt: Encoding | list[int], index: int
+        self, services: Services, template: Template, prompt: EncodedPrompt | list[int], index: int
     ) -> None:
-        self.prompt_ids = prompt.ids if isinstance(prompt, Encoding) else prompt
+        self.prompt_ids = prompt.ids if isinstance(prompt, EncodedPrompt) else prompt
         self._services = services
         self._template = template
         self._prompt = prompt
@@ -98,7 +98,7 @@ class Sequence:
         request = tokenizer_pb2.DetokenizeRequest(open=self._template.open)
         request.open.fingerprint = info.tokenizer_fingerprint
         request.open.prompt_ids.extend(self.prompt_ids)
-        if isinstance(self._prompt, Encoding):
+        if isinstance(self._prompt, EncodedPrompt):
             request.open.prompt_text = self._prompt.text
             request.open.prompt_offsets.extend(self._prompt.offsets)
         if self._reading is not None:
@@ -112,7 +112,7 @@ class Sequence:
 
 
 def _reply_plan(
-    prompt: Encoding | list[int], template: Template
+    prompt: EncodedPrompt | list[int], template: Template
 ) -> tuple[str, tokenizer_pb2.Reading | None]:
     """The tokenizer's grammar and reading, which cannot make room inside a caller's own grammar."""
     if isinstance(prompt, list) or prompt.reading is None:

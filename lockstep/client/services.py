@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
 
@@ -20,6 +21,14 @@ from lockstep.v1 import tokenizer_pb2
 # A generator that takes longer than this is reported as it last was.
 _STATUS_SECONDS = 0.025
 _MANY_MESSAGES = 1000
+
+
+@dataclass(frozen=True)
+class EncodedPrompt(Encoding):
+    grammar: str
+    """For a chat: what binds the reply, where that involves calls or reasoning."""
+    reading: tokenizer_pb2.Reading | None
+    """For a chat whose reply may hold those: how the tokenizer is to find them."""
 
 
 class Services:
@@ -49,7 +58,7 @@ class Services:
         return_token_names: bool = False,
         fingerprint: str = "",
         answer_schema: str = "",
-    ) -> Encoding:
+    ) -> EncodedPrompt:
         heavy = isinstance(prompt, Chat) and length_hint(prompt.messages) > _MANY_MESSAGES
         request = await off_loop_if(
             heavy, wire.encode_request, prompt, add_special_tokens, return_token_names
@@ -65,7 +74,7 @@ class Services:
         answer = await Failover(self.tokenizers, fingerprint).run(encode)
         text = prompt if isinstance(prompt, str) else answer.text
         reading = answer.reading if answer.HasField("reading") else None
-        return Encoding(
+        return EncodedPrompt(
             answer.ids[:], answer.offsets[:], text, answer.token_names[:], answer.grammar, reading
         )
 

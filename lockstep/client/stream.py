@@ -9,9 +9,9 @@ from lockstep.client import checks, wire
 from lockstep.client.generating import READ_AHEAD
 from lockstep.client.inputs import Chat, Options, Prompt
 from lockstep.client.replica import CLOSED
-from lockstep.client.results import Choice, Completion, Encoding, Info, Timing, Usage
+from lockstep.client.results import Choice, Completion, Info, Timing, Usage
 from lockstep.client.sequence import Sequence
-from lockstep.client.services import Services
+from lockstep.client.services import EncodedPrompt, Services
 from lockstep.client.tasks import together
 from lockstep.errors import DeadlineError, InvalidRequestError, UnavailableError
 
@@ -139,8 +139,8 @@ class AsyncStream:
         others = [each for each in self._sequences if each is not scout]
         await together([each.open(self.info, deadline) for each in others])
 
-    async def _encoded(self, prompt: str | Chat | list[int]) -> Encoding | list[int]:
-        encoded: Encoding | list[int]
+    async def _encoded(self, prompt: str | Chat | list[int]) -> EncodedPrompt | list[int]:
+        encoded: EncodedPrompt | list[int]
         if isinstance(prompt, list):
             encoded = ids = prompt
         else:

@@ -48,10 +48,11 @@ def test_metrics_count_choices_requests_and_resumes(stack, generator):
         gateway.reply(COMPLETIONS, prompt="Hi", max_tokens=1, n=3)
         gateway.chunks(COMPLETIONS, prompt="Hi", max_tokens=5)
         error_of(gateway.post(COMPLETIONS, {"prompt": [99999]}))
+        error_of(gateway.post(COMPLETIONS, "no object"))
         page = gateway.http.get("/metrics").text
     assert samples(page, "vllm:time_to_first_token_seconds_count") == {("scripted",): 4}
     assert samples(page, "vllm:request_time_per_output_token_seconds_count") == {("scripted",): 1}
-    assert samples(page, "lockstep:requests_total") == {("200",): 2, ("400",): 1}
+    assert samples(page, "lockstep:requests_total") == {("200",): 2, ("400",): 2}
     resumes = {("generator",): len(generator.requests) - 5, ("tokenizer",): 0}
     assert samples(page, "lockstep:resumes_total") == resumes
 
