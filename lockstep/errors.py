@@ -4,6 +4,16 @@ from typing import Any, ClassVar, NoReturn
 
 import grpc
 
+__all__ = [
+    "AuthenticationError",
+    "DeadlineError",
+    "InvalidRequestError",
+    "LockstepError",
+    "MismatchError",
+    "OverloadedError",
+    "UnavailableError",
+]
+
 _PARAM_TRAILER = "lockstep-param"
 _DRAINING_TRAILER = "lockstep-draining"
 # Only a call that the generator accepts has it: gRPC gives a refusal empty headers.

@@ -91,6 +91,8 @@ class Bench:
     def overhead(self):
         settings = Settings(DEFAULT_MODEL, draft=DEFAULT_DRAFT, kv_cache_tokens=KV_CACHE_TOKENS)
         with ExitStack() as cleanup:
+            torch.set_num_threads(1)  # As in the generator: idle ones spin on the kernels' cores.
+            cleanup.callback(torch.set_num_threads, self.options.threads)
             kernels = cleanup.enter_context(closing(load_kernels("cpu", self.options.threads)))
             engine = build_engine(load_models(settings, kernels), settings)
             stack = cleanup.enter_context(self.start())

@@ -23,7 +23,7 @@ from lockstep_generator.models.description import ModelConfig
 logger = logging.getLogger(__name__)
 
 # Raise it with any change outside the kernels that moves a bit; a backend has its own, in its name.
-NUMERICS_VERSION = 1
+NUMERICS_VERSION = 2
 
 
 @dataclass(frozen=True)

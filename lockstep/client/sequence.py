@@ -129,7 +129,7 @@ def _reply_plan(
 
 def _add_delta(part: Choice, delta: tokenizer_pb2.MessageDelta) -> None:
     part.content, part.reasoning = delta.content, delta.reasoning
-    part.tool_calls = [ToolCall(it.index, it.id, it.name, it.arguments) for it in delta.calls]
+    part.tool_calls = [ToolCall(it.index, it.id, it.name, it.arguments) for it in delta.tool_calls]
     if delta.calls_complete and part.finish_reason == "stop":
         part.finish_reason = "tool_calls"
 

@@ -325,7 +325,9 @@ class Constraint(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     json_schema: _builtins.str
-    """A JSON Schema. The output has one space after each comma and colon, and no other."""
+    """A JSON Schema. Between two parts of the output comes nothing, one space, or one line break
+    with up to 32 spaces or tabs.
+    """
     regex: _builtins.str
     grammar: _builtins.str
     """In llguidance's Lark syntax, or in GBNF."""
@@ -468,7 +470,9 @@ class Resume(_message.Message):
     prompt_rows: _builtins.int
     """How many `prompt_tokens` were received so far."""
     fingerprint: _builtins.str
-    """If given, a generator with another fingerprint refuses with FAILED_PRECONDITION."""
+    """If given, a generator with another fingerprint refuses with FAILED_PRECONDITION. A first
+    call may give this alone.
+    """
     @_builtins.property
     def output_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The generated ids received so far. They count towards max_tokens and are not sent again."""

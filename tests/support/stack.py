@@ -20,7 +20,10 @@ class Stack:
 
 
 def free_port():
+    """Left in TIME_WAIT, so that for a minute the system offers it to no other worker."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

@@ -70,7 +70,7 @@ class Harness:
     def chat(self, *messages, add_special_tokens=None, kwargs=None, **options):
         messages = [{"role": "user", "content": m} if isinstance(m, str) else m for m in messages]
         if kwargs is not None:
-            options["template_kwargs_json"] = json.dumps(kwargs)
+            options["chat_template_kwargs_json"] = json.dumps(kwargs)
         chat = pb.Chat(messages=messages, **options)
         return self.stub.Encode(pb.EncodeRequest(chat=chat, add_special_tokens=add_special_tokens))
 

@@ -95,7 +95,7 @@ def test_kwargs_cannot_replace_what_the_server_sets(byte_level, name):
 @pytest.mark.parametrize("text", ["{", "[]", '{"a": "\\ud800"}', "[" * 5000], ids=range(4))
 def test_wrong_kwargs(byte_level, text):
     with refused(KWARGS, "JSON"):
-        byte_level.chat("Hi", template_kwargs_json=text)
+        byte_level.chat("Hi", chat_template_kwargs_json=text)
 
 
 @pytest.mark.parametrize(

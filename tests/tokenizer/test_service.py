@@ -40,7 +40,7 @@ def test_the_limits_on_size_and_nesting_hold_without_a_gateway(folder):
     def chat(depth):
         kwargs = '{"a":' * depth + "1" + "}" * depth
         messages = [{"role": "user", "content": "Hi"}]
-        return pb.EncodeRequest(chat=pb.Chat(messages=messages, template_kwargs_json=kwargs))
+        return pb.EncodeRequest(chat=pb.Chat(messages=messages, chat_template_kwargs_json=kwargs))
 
     with running(folder, max_body_bytes=1000, max_json_depth=4) as service:
         assert service.stub.Encode(chat(4)).ids

@@ -61,7 +61,7 @@ def read(tokenizer, said, cuts=(), asking=None, **options):
     reply = tokenizer.complete(list(encoded.ids), ids, cuts, reading=encoded.reading, **options)
     deltas = [chunk.delta for chunk in reply.chunks]
     calls, call_ids = [], []
-    for call in (call for delta in deltas for call in delta.calls):
+    for call in (call for delta in deltas for call in delta.tool_calls):
         assert (call.index == len(calls)) == bool(call.name) == bool(call.id)
         if call.name:
             calls.append((call.name, ""))

@@ -40,7 +40,7 @@ def read_chat(chat: pb.Chat, max_depth: int) -> Chat:
         messages=[_message(at, it, max_depth) for at, it in enumerate(chat.messages)],
         add_generation_prompt=prompts,
         continue_final_message=chat.continue_final_message,
-        kwargs=_object(KWARGS, chat.template_kwargs_json, max_depth),
+        kwargs=_object(KWARGS, chat.chat_template_kwargs_json, max_depth),
         tools=[] if chat.tool_choice == pb.TOOL_CHOICE_NONE else tools,
         must_call=chat.tool_choice == pb.TOOL_CHOICE_REQUIRED,
         tool_name=chat.tool_name,

@@ -17,6 +17,9 @@ from lockstep_tokenizer.encoder import Encoder
 from lockstep_tokenizer.special_text import SpecialText
 from lockstep_tokenizer.vocabulary import Vocabulary
 
+# Raise it with any change to the prompts, grammars or text that this service makes.
+TEXT_VERSION = 1
+
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
@@ -50,7 +53,7 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
     source = _template_source(settings.chat_template, loaded.chat_template)
     roles = {role: it for role, it in loaded.special_tokens_map.items() if isinstance(it, str)}
     flags = [settings.trust_message_tokens, settings.tool_format]
-    decisive = json.dumps([source, roles, *flags, FIXED_NOW], sort_keys=True)
+    decisive = json.dumps([source, roles, *flags, FIXED_NOW, TEXT_VERSION], sort_keys=True)
     fingerprint = hashlib.sha256((tokenizer.to_str() + decisive).encode()).hexdigest()[:16]
 
     vocabulary = Vocabulary(tokenizer)

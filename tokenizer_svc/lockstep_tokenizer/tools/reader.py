@@ -59,12 +59,12 @@ class Reader:
         self._begun += 1
         if not self._dropping:
             call_id = self._form.call_id(self._id_source + str(self._begun).encode())
-            self._delta.calls.add(index=self._begun - 1, id=call_id, name=name)
+            self._delta.tool_calls.add(index=self._begun - 1, id=call_id, name=name)
 
     def arguments(self, text: str) -> None:
         if self._dropping:
             return
-        calls = self._delta.calls
+        calls = self._delta.tool_calls
         call = calls[-1] if calls else calls.add(index=self._begun - 1)
         call.arguments += text.translate(self._shown)
 
