@@ -21,7 +21,9 @@ def chat_message(chat: Chat) -> pb.Chat:
         messages=[_message(f"messages[{at}]", it) for at, it in enumerate(chat.messages)],
         add_generation_prompt=chat.add_generation_prompt,
         continue_final_message=chat.continue_final_message,
-        chat_template_kwargs_json=checks.json_object("chat_template_kwargs", chat.chat_template_kwargs),
+        chat_template_kwargs_json=checks.json_object(
+            "chat_template_kwargs", chat.chat_template_kwargs
+        ),
         tools=[_tool(*each) for each in checks.items("tools", chat.tools)],
         parallel_tool_calls=checks.switch("parallel_tool_calls", chat.parallel_tool_calls),
     )
