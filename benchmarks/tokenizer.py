@@ -15,6 +15,7 @@ import grpc
 import psutil
 
 from lockstep.cli.services import service_command
+from lockstep.probe import is_serving
 from lockstep.serving import CHANNEL_OPTIONS
 from lockstep.settings import DEFAULT_DRAFT
 from lockstep.v1 import tokenizer_pb2 as pb
@@ -123,8 +124,10 @@ async def main(model: str) -> None:
     start = time.perf_counter()
     with subprocess.Popen([*service_command("tokenizer"), model, f"--port={port}"]) as process:
         try:
-            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
-                await asyncio.wait_for(channel.channel_ready(), 120)
+            async with asyncio.timeout(120):
+                while not is_serving(address := f"127.0.0.1:{port}"):
+                    await asyncio.sleep(0.1)
+            async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
                 print(f"start: {time.perf_counter() - start:.1f} s")
                 bench = Bench(channel, psutil.Process(process.pid))
                 await bench.linearity()
