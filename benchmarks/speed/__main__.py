@@ -64,7 +64,6 @@ class Bench:
             path = write_gguf(DEFAULT_MODEL, self.scratch / "model.gguf")
             peers = {LLAMA: LlamaCpp(path, threads, self.config.end_token_ids)} | peers
         ceilings = Ceilings(threads)
-        in_layers = self.weights.parameters - self.config.vocab_size * self.config.hidden_size
         with self.start() as stack:
             races = self.races_on(stack, peers)
             steps = {
@@ -72,12 +71,18 @@ class Bench:
                 "sampled": races.sampled,
                 "edits": races.edits,
                 "crowd": races.crowd,
-                "prefill": lambda: races.prefill(ceilings, in_layers),
+                "prefill": lambda: races.prefill(ceilings, self.prefill_weights()),
                 "context": races.long_context,
                 "schema": races.schema,
             }
             for work in works:
                 steps[work]()
+
+    def prefill_weights(self):
+        """How many a prompt's token meets: not the head's, nor those after the last attention."""
+        c = self.config
+        skipped = c.vocab_size + c.heads * c.head_dim + 3 * c.intermediate_size
+        return self.weights.parameters - skipped * c.hidden_size
 
     def transformers(self):
         if self.options.no_peers:

@@ -36,7 +36,7 @@ class _Trial:
 def self_test(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> None:
     bench = _Bench(kernels, config, dtype)
     norm = bench.layer_norm if config.layer_norm else bench.rms_norm
-    for kernel in (bench.embed, norm, bench.linear, bench.attention, bench.sample):
+    for kernel in (bench.embed, bench.pick, norm, bench.linear, bench.attention, bench.sample):
         _demand(kernels, kernel, bench.tolerance)
     _demand(kernels, bench.score, 1e-4)
 
@@ -116,17 +116,23 @@ class _Bench:
             [expected],
         )
 
+    def pick(self) -> Iterator[_Trial]:
+        """From the residual, and from attention's results."""
+        yield self._pick(self._config.hidden_size, torch.float32)
+        yield self._pick(self._config.heads * self._config.head_dim, self._dtype)
+
+    def _pick(self, width: int, dtype: torch.dtype) -> _Trial:
+        values, picks = self._random(_FEW, width), self._integers(range(_FEW)[::-1])
+        x, out = self._put(values, dtype), self._put(torch.zeros(_FEW, width), dtype)
+        return _Trial(lambda at: self._kernels.pick(x, picks[at], out[at]), [out], [values.flip(0)])
+
     def rms_norm(self) -> Iterator[_Trial]:
         kernels, width = self._kernels, self._config.hidden_size
         values, scales = self._random(_FEW, width).float(), self._random(width).float()
         x, weight = self._put(values, torch.float32), scales.to(kernels.device)
-        out, picks = self._put(torch.zeros(_FEW, width)), self._integers(range(_FEW))
+        out = self._put(torch.zeros(_FEW, width))
         expected = torch.rms_norm(values, (width,), scales, 1e-5)
-        for run in (
-            lambda at: kernels.rms_norm(x[at], weight, 1e-5, out[at]),
-            lambda at: kernels.rms_norm(x, weight, 1e-5, out[at], picks[at]),
-        ):
-            yield _Trial(run, [out], [expected])
+        yield _Trial(lambda at: kernels.rms_norm(x[at], weight, 1e-5, out[at]), [out], [expected])
         if self._config.layout.post_norms:
             onto = self._put(torch.ones(_FEW, width), torch.float32)
             yield _Trial(
@@ -139,12 +145,12 @@ class _Bench:
         kernels, width = self._kernels, self._config.hidden_size
         values, both = self._random(_FEW, width).float() + 1, self._random(2, width).float()
         x, (weight, bias) = self._put(values, torch.float32), [it.to(kernels.device) for it in both]
-        out, picks = self._put(torch.zeros(_FEW, width)), self._integers(range(_FEW))
-        for run in (
+        out = self._put(torch.zeros(_FEW, width))
+        yield _Trial(
             lambda at: kernels.layer_norm(x[at], weight, bias, 1e-5, out[at]),
-            lambda at: kernels.layer_norm(x, weight, bias, 1e-5, out[at], picks[at]),
-        ):
-            yield _Trial(run, [out], [torch.layer_norm(values, (width,), both[0], both[1], 1e-5)])
+            [out],
+            [torch.layer_norm(values, (width,), both[0], both[1], 1e-5)],
+        )
 
     def linear(self) -> Iterator[_Trial]:
         """A GPU cuts the deeper matrix's sums into parts, and picks its tile by the rows."""

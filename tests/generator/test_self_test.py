@@ -38,15 +38,16 @@ def test_a_result_that_follows_the_batch_is_refused(check, kernels, monkeypatch)
         check()
 
 
-def test_a_wrong_result_is_refused(check, kernels, monkeypatch):
-    spoil(monkeypatch, kernels, "rms_norm", 3, lambda out: out.mul_(1.2))
-    with pytest.raises(StartupError, match=r"The rms_norm kernel .* disagrees with torch\.$"):
+@pytest.mark.parametrize(("kernel", "out_at"), [("rms_norm", 3), ("pick", 2)])
+def test_a_wrong_result_is_refused(check, kernels, monkeypatch, kernel, out_at):
+    spoil(monkeypatch, kernels, kernel, out_at, lambda out: out.mul_(1.2))
+    with pytest.raises(StartupError, match=rf"The {kernel} kernel .* disagrees with torch\.$"):
         check()
 
 
 @pytest.mark.parametrize(
     ("family", "kernel", "keeps"),
-    [("gpt2", "embed", 5), ("gemma3_text", "embed", 4), ("gemma3_text", "rms_norm", 5)],
+    [("gpt2", "embed", 5), ("gemma3_text", "embed", 4), ("gemma3_text", "rms_norm", 4)],
 )
 def test_a_kernel_that_drops_an_option_is_refused(
     kernels, monkeypatch, tmp_path, family, kernel, keeps

@@ -47,10 +47,15 @@ def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None
     return out.cpu().float()
 
 
-def rms_norm(kernels, x, weight, dtype, picks=None):
-    out = blank(kernels, len(picks or x), x.shape[1], dtype)
-    picks = picks and integers(kernels, picks)
-    kernels.rms_norm(put(kernels, x, torch.float32), weight.to(kernels.device), 1e-5, out, picks)
+def pick(kernels, x, picks):
+    out = blank(kernels, len(picks), x.shape[1], x.dtype)
+    kernels.pick(put(kernels, x, x.dtype), integers(kernels, picks), out)
+    return out.cpu().float()
+
+
+def rms_norm(kernels, x, weight, dtype):
+    out = blank(kernels, len(x), x.shape[1], dtype)
+    kernels.rms_norm(put(kernels, x, torch.float32), weight.to(kernels.device), 1e-5, out)
     return out.cpu().float()
 
 
@@ -60,11 +65,10 @@ def added_rms_norm(kernels, x, weight, onto):
     return out.cpu()
 
 
-def layer_norm(kernels, x, weight, bias, dtype, picks=None):
-    out = blank(kernels, len(picks or x), x.shape[1], dtype)
-    picks, vectors = picks and integers(kernels, picks), (weight, bias)
+def layer_norm(kernels, x, weight, bias, dtype):
+    out = blank(kernels, len(x), x.shape[1], dtype)
     x = put(kernels, x, torch.float32)
-    kernels.layer_norm(x, *(it.to(kernels.device) for it in vectors), 1e-5, out, picks)
+    kernels.layer_norm(x, *(it.to(kernels.device) for it in (weight, bias)), 1e-5, out)
     return out.cpu().float()
 
 

@@ -63,6 +63,7 @@ class ModelRunner:
             for _ in range(config.layers)
         ]
         self._work = decoder.new_workspace(max_rows)
+        self._picked_work = decoder.new_workspace(LOGIT_ROWS)
         self._rows = Upload(kernels, 2, max_rows)  # seat, position
         self._picks = Upload(kernels, 3, LOGIT_ROWS)  # seat, position, row
         width = min(vocab_size, config.vocab_size)
@@ -132,7 +133,8 @@ class ModelRunner:
         self._decoder.forward(self.seating.seats, rows, self._caches, self._rotary, work)
 
     def _project(self, count: int) -> None:
-        self._decoder.logits(self._work, self._picks.tensor[2, :count], self._logits[:count])
+        picks, work = self._picks.tensor[2, :count], self._picked_work.first(count)
+        self._decoder.logits(self._work, picks, work, self._logits[:count])
 
     def _extend(self, count: int) -> None:
         seats, rows, ids = self.seating.seats, self._picked(count), self._ids[:count]

@@ -164,30 +164,18 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def rms_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
-        *,
-        add: bool = False,
-    ) -> None:
-        """Write, or add, the norm of every row or of the picked ones (int32).
+    def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
+        """Copy the rows of `x` that `picks` (int32) names."""
 
-        `x` and `weight` are float32.
-        """
+    @abstractmethod
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, *, add: bool = False
+    ) -> None:
+        """Write, or add, the norm of every row. `x` and `weight` are float32."""
 
     @abstractmethod
     def layer_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
+        self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:
         """Like `rms_norm`, of each row less its mean, and with a bias."""
 

@@ -10,7 +10,7 @@ from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows,
 from lockstep_generator.models.checkpoint import Checkpoint
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.rotary import rotary_table
-from lockstep_generator.models.weights import Norm, WeightReader
+from lockstep_generator.models.weights import Layer, Norm, WeightReader
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,10 @@ class Decoder:
         rotary: Sequence[Tensor],
         work: Workspace,
     ) -> None:
-        """Fill the caches at these rows, and leave their last states in `work.residual`."""
+        """Fill the caches at these rows.
+
+        What follows the last attention feeds no cache, so `logits` does it, for its own rows alone.
+        """
         kernels, scale = self.kernels, self.config.embedding_scale
         kernels.embed(self._embedding, seats, rows, work.residual, scale, self._positions)
         for layer, how, cache, angles in zip(
@@ -76,22 +79,29 @@ class Decoder:
             kernels.linear(work.normed, layer.qkv, work.qkv)
             options = how.window, how.scale, layer.head_norms
             kernels.attention(work.qkv, angles, cache, seats, rows, work.attended, *options)
-            self._add(work.attended, layer.attention_out, layer.after_attention, work)
-            self._norm(work.residual, layer.mlp_norm, work.normed)
-            kernels.linear(work.normed, layer.gate_up, work.gated)
-            self._add(work.gated, layer.down, layer.after_mlp, work)
+            if layer is not self._layers[-1]:
+                self._finish(layer, work)
 
-    def logits(self, work: Workspace, picks: Tensor, out: Tensor) -> None:
-        """The logits of the picked rows of the last forward pass."""
-        normed = work.normed[: len(picks)]
-        self._norm(work.residual, self._final_norm, normed, picks)
-        self.kernels.linear(normed, self._head, out)
+    def logits(self, passed: Workspace, picks: Tensor, work: Workspace, out: Tensor) -> None:
+        """The logits of some rows of the forward pass that used `passed`, which is left intact."""
+        self.kernels.pick(passed.residual, picks, work.residual)
+        self.kernels.pick(passed.attended, picks, work.attended)
+        self._finish(self._layers[-1], work)
+        self._norm(work.residual, self._final_norm, work.normed)
+        self.kernels.linear(work.normed, self._head, out)
 
-    def _norm(self, x: Tensor, norm: Norm, out: Tensor, picks: Tensor | None = None) -> None:
+    def _finish(self, layer: Layer, work: Workspace) -> None:
+        """The part of a layer after its attention."""
+        self._add(work.attended, layer.attention_out, layer.after_attention, work)
+        self._norm(work.residual, layer.mlp_norm, work.normed)
+        self.kernels.linear(work.normed, layer.gate_up, work.gated)
+        self._add(work.gated, layer.down, layer.after_mlp, work)
+
+    def _norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
         if norm.bias is None:
-            self.kernels.rms_norm(x, norm.weight, self.config.norm_epsilon, out, picks)
+            self.kernels.rms_norm(x, norm.weight, self.config.norm_epsilon, out)
         else:
-            self.kernels.layer_norm(x, norm.weight, norm.bias, self.config.norm_epsilon, out, picks)
+            self.kernels.layer_norm(x, norm.weight, norm.bias, self.config.norm_epsilon, out)
 
     def _add(self, x: Tensor, matrix: Matrix, post_norm: Norm | None, work: Workspace) -> None:
         """End a block: project, and add to the residual."""

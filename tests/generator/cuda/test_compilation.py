@@ -20,7 +20,7 @@ BUILDS = {
     (86, "bfloat16"): REAL[:1],  # Has the least shared memory.
     (90, "float32"): ("toy",),  # No size is a power of two.
 }
-KERNELS = "append attend embed linear merge norm rotate_and_store sample score"
+KERNELS = "append attend embed linear merge norm pick rotate_and_store sample score"
 
 
 def compile_all(root, script, commands):
@@ -89,6 +89,7 @@ def test_every_tile_multiplies_with_the_same_instruction(reports, build):
 def test_only_matmul_has_more_than_one_variant_for_a_model(reports, build):
     variants = Counter(kernel["name"] for kernel in reports[build]["kernels"])
     del variants["linear"]
+    variants["pick"] /= 2  # It copies from two buffers, which may differ in type and width.
     assert max(variants.values()) <= len(BUILDS[build]), variants
 
 

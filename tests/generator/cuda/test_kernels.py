@@ -83,6 +83,12 @@ def test_padding_leaves_the_seats_and_the_cache_alone(kernels):
         assert_same_bits(tensor, was)
 
 
+def test_a_padding_pick_gives_zeros(kernels):
+    x = randn(2, 50).to(HALF)
+    expected = torch.stack([x[1], torch.zeros(50)]).float()
+    assert_same_bits(call.pick(kernels, x, [1, PADDING]), expected)
+
+
 def test_sampling_over_many_blocks_and_a_long_history(kernels, monkeypatch):
     size, rng = 17000, random.Random(3)
     monkeypatch.setattr(call, "MAX_LENGTH", 2600)

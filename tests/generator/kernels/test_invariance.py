@@ -34,12 +34,16 @@ def test_linear(kernels_by_threads, dtype, kind):
         assert_same_bits(compute(kernels_by_threads[1 + count % 3], rows), whole[rows])
 
 
+def test_pick(kernels_by_threads, dtype):
+    x = randn(40, 333).to(dtype)
+    for threads, picks in enumerate(([17], [39, 0, 5, 5], list(range(40))[::-1]), 1):
+        assert_same_bits(call.pick(kernels_by_threads[threads], x, picks), x[picks].float())
+
+
 def test_rms_norm(kernels_by_threads, dtype):
     x, weight = randn(40, 333), randn(333, seed=1)
     whole = call.rms_norm(kernels_by_threads[2], x, weight, dtype)
     assert_same_bits(call.rms_norm(kernels_by_threads[1], x[17:18], weight, dtype), whole[17:18])
-    picks = [39, 0, 5]
-    assert_same_bits(call.rms_norm(kernels_by_threads[3], x, weight, dtype, picks), whole[picks])
 
 
 def test_added_rms_norm(kernels_by_threads):
@@ -50,10 +54,9 @@ def test_added_rms_norm(kernels_by_threads):
 
 
 def test_layer_norm(kernels_by_threads, dtype):
-    x, rest, picks = randn(40, 333), (randn(333, seed=1), randn(333, seed=2), dtype), [39, 0, 5]
+    x, rest = randn(40, 333), (randn(333, seed=1), randn(333, seed=2), dtype)
     whole = call.layer_norm(kernels_by_threads[2], x, *rest)
     assert_same_bits(call.layer_norm(kernels_by_threads[1], x[17:18], *rest), whole[17:18])
-    assert_same_bits(call.layer_norm(kernels_by_threads[3], x, *rest, picks), whole[picks])
 
 
 def test_embed_with_learned_positions(kernels_by_threads, dtype):

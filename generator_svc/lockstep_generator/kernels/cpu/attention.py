@@ -8,8 +8,8 @@ from math import inf
 
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max
-from lockstep_generator.kernels.cpu.norm import normalize
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real, view
+from lockstep_generator.kernels.cpu.rowwise import normalize
 from lockstep_generator.kernels.cpu.tiles import (
     HEIGHT,
     WIDTH,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.cpu import attention, matmul, norm, sampling, scoring
+from lockstep_generator.kernels.cpu import attention, matmul, rowwise, sampling, scoring
 from lockstep_generator.kernels.cpu.compiler import check_cpu
 from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
 from lockstep_generator.kernels.cpu.packing import Packer
@@ -41,7 +41,6 @@ class CpuKernels(Kernels):
         self._recording: list[Launch] | None = None
         self._tiled = [torch.empty(0)]  # Outgrown ones stay, since captured programs use them.
         self._ones = torch.ones(WIDTH)
-        self._no_picks = torch.zeros(1, dtype=torch.int32)
 
     def free_memory(self) -> int:
         return free_memory()
@@ -91,32 +90,21 @@ class CpuKernels(Kernels):
         extras = (float(scale), *_optional(learned, self._ones))
         self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
 
+    def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
+        arguments = (*_strided(x), picks, x.shape[1], *_strided(out))
+        self._launch(Launch(rowwise.pick, len(out), arguments, grain=16))
+
     def rms_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
-        *,
-        add: bool = False,
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, *, add: bool = False
     ) -> None:
-        source = (*_strided(x), *_optional(picks, self._no_picks), x.shape[1])
-        arguments = (*source, weight, float(epsilon), int(add), *_strided(out))
-        self._launch(Launch(norm.rms_norm, len(out), arguments, grain=16))
+        arguments = (*_strided(x), x.shape[1], weight, float(epsilon), int(add), *_strided(out))
+        self._launch(Launch(rowwise.rms_norm, len(out), arguments, grain=16))
 
     def layer_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
+        self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        source = (*_strided(x), *_optional(picks, self._no_picks), x.shape[1])
-        arguments = (*source, weight, bias, float(epsilon), *_strided(out))
-        self._launch(Launch(norm.layer_norm, len(out), arguments, grain=16))
+        arguments = (*_strided(x), x.shape[1], weight, bias, float(epsilon), *_strided(out))
+        self._launch(Launch(rowwise.layer_norm, len(out), arguments, grain=16))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         rows, outputs = out.shape

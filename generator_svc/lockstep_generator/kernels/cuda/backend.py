@@ -96,28 +96,19 @@ class CudaKernels(Kernels):
             **_whole_row(table.inputs),
         )
 
+    def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
+        arguments = *_strided(x), picks, x.shape[1], *_strided(out)
+        self._launch(rowwise.pick, (len(out),), *arguments, **_whole_row(x.shape[1]))
+
     def rms_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
-        *,
-        add: bool = False,
+        self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, *, add: bool = False
     ) -> None:
-        self._norm(x, weight, None, epsilon, out, picks, add)
+        self._norm(x, weight, None, epsilon, out, add)
 
     def layer_norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None = None,
+        self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor
     ) -> None:
-        self._norm(x, weight, bias, epsilon, out, picks, add=False)
+        self._norm(x, weight, bias, epsilon, out, add=False)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         (rows, outputs), weights = out.shape, matrix.data
@@ -230,20 +221,12 @@ class CudaKernels(Kernels):
         """Torch frees the memory along with the tensors."""
 
     def _norm(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        epsilon: float,
-        out: Tensor,
-        picks: Tensor | None,
-        add: bool,
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor, add: bool
     ) -> None:
-        picking = (self._arrivals, 0) if picks is None else (picks, 1)  # Unread, but an int32.
         self._launch(
             rowwise.norm,
             (len(out),),
-            *(*_strided(x), *picking, x.shape[1], weight, bias, float(epsilon), *_strided(out)),
+            *(*_strided(x), x.shape[1], weight, bias, float(epsilon), *_strided(out)),
             ADD=add,
             **_whole_row(x.shape[1]),
         )

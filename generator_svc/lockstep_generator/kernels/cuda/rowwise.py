@@ -37,12 +37,27 @@ def embed(
     tl.store(out + row * out_stride + column, values, mask=column < width)
 
 
-@triton.jit(do_not_specialize=["picks", "picked"])
-def norm(
+@triton.jit(do_not_specialize=["picks"])
+def pick(
     x: Pointer,
     x_stride: Scalar,
     picks: Pointer,
-    picked: Scalar,  # Not a constant: picked or not, a row goes through the same machine code.
+    width: Scalar,
+    out: Pointer,
+    out_stride: Scalar,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A padding row gets zeros."""
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    source, inside = tl.load(picks + row).to(tl.int64), column < width
+    values = tl.load(x + source * x_stride + column, mask=inside & (source >= 0), other=0.0)
+    tl.store(out + row * out_stride + column, values, mask=inside)
+
+
+@triton.jit
+def norm(
+    x: Pointer,
+    x_stride: Scalar,
     width: Scalar,
     weight: Pointer,
     bias: Pointer,  # Or None.
@@ -53,18 +68,14 @@ def norm(
     BLOCK: tl.constexpr,
 ) -> None:
     """Layer norm if there is a bias, else RMS norm."""
-    row = tl.program_id(0)
-    source = tl.load(picks + row, mask=picked != 0, other=row).to(tl.int64)
-    if source < 0:
-        return
-    column = tl.arange(0, BLOCK)
+    row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     inside = column < width
-    values = tl.load(x + source * x_stride + column, mask=inside, other=0.0)
+    values = tl.load(x + row * x_stride + column, mask=inside, other=0.0)
     if bias is not None:
         values = tl.where(inside, values - tl.sum(values) / width, 0.0)
     scale = 1.0 / tl.sqrt_rn(tl.sum(values * values) / width + epsilon)
     normed = values * scale * tl.load(weight + column, mask=inside)
-    target = out + row.to(tl.int64) * out_stride + column
+    target = out + row * out_stride + column
     if bias is not None:
         normed += tl.load(bias + column, mask=inside)
     if ADD:

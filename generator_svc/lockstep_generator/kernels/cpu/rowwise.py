@@ -1,4 +1,4 @@
-"""RMS norm and layer norm."""
+"""The small kernels, which give each row an item."""
 
 from math import sqrt
 
@@ -27,13 +27,26 @@ def normalize(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Poin
         out[column] = x[column] * scale * weight[column]
 
 
-def rms_norm(
+def pick(
     row: int,
     _: Pointer,
     x: Pointer,
     x_stride: int,
     picks: Pointer,
-    picked: int,
+    width: int,
+    out: Pointer,
+    out_stride: int,
+) -> None:
+    x, out = x + picks[row] * x_stride, out + row * out_stride
+    for column in range(width):
+        out[column] = x[column]
+
+
+def rms_norm(
+    row: int,
+    _: Pointer,
+    x: Pointer,
+    x_stride: int,
     width: int,
     weight: Pointer,
     epsilon: int,
@@ -41,7 +54,7 @@ def rms_norm(
     out: Pointer,
     out_stride: int,
 ) -> None:
-    x, out = x + (picks[row] if picked else row) * x_stride, out + row * out_stride
+    x, out = x + row * x_stride, out + row * out_stride
     if add:
         scale = _inverse_rms(x, width, real(epsilon))
         for column in range(width):
@@ -55,8 +68,6 @@ def layer_norm(
     _: Pointer,
     x: Pointer,
     x_stride: int,
-    picks: Pointer,
-    picked: int,
     width: int,
     weight: Pointer,
     bias: Pointer,
@@ -65,7 +76,7 @@ def layer_norm(
     out_stride: int,
 ) -> None:
     """The mean is taken off before squaring, so a large one cannot swamp the variance."""
-    x, out = x + (picks[row] if picked else row) * x_stride, out + row * out_stride
+    x, out = x + row * x_stride, out + row * out_stride
     sums = full(0.0)
     for start in range(0, width, LANES):
         sums = sums + load_within(x, start, width, 0.0)
