@@ -22,13 +22,14 @@ from tests.generator.cuda.dry_run import Compiler, describe
 
 ROWS = 600  # Takes matmul's largest tile, as one row takes its smallest.
 # Between them they have every option. The sizes left out are those of GPT-2 and Gemma 3's defaults.
+# Two layers, since a forward pass stops at the last one's attention.
 CONFIGS = (
-    {"model_type": "gpt2", "n_layer": 1},
-    {"model_type": "gemma3_text", "num_hidden_layers": 1},
+    {"model_type": "gpt2", "n_layer": 2},
+    {"model_type": "gemma3_text", "num_hidden_layers": 2},
 )
 
 
-def compile_layer(kernels, stored):
+def compile_layers(kernels, stored):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(stored))
         config = read_config(stored["model_type"], Path(folder))
@@ -47,7 +48,7 @@ def main(capability):
     device = Compiler(int(capability))
     triton.runtime.driver.set_active(device)
     for stored in CONFIGS:
-        compile_layer(CudaKernels(device), stored)
+        compile_layers(CudaKernels(device), stored)
     kernels = [describe(compiled) for compiled in device.compiled.values()]
     print(json.dumps({"kernels": kernels, "shared_memory": device.shared_memory}))
 
