@@ -145,7 +145,7 @@ def main():
     parser.add_argument("--url", action="append", default=[], help="another server of the model")
     parser.add_argument("--no-peers", action="store_true", help="no llama.cpp or transformers")
     parser.add_argument("--threads", type=int, default=usable_cores())
-    parser.add_argument("--rounds", type=int, default=5, help="for works with one prompt")
+    parser.add_argument("--rounds", type=int, default=5, help="for works with few prompts")
     parser.add_argument("--chart", type=Path, help="where to write the chart")
     options = parser.parse_args()
     if unknown := set(options.works) - set(WORKS):

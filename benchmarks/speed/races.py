@@ -85,14 +85,15 @@ class Races:
         self._report("decoding at 4,096 tokens of context", rates)
 
     def schema(self):
-        """The same questions, answered freely and under a schema."""
+        """The same questions, answered freely and under a schema. The two differ by less than the
+        machine drifts, so it takes many turns."""
         for name in (AUTO, OFF):
             free = self._contenders[name]
             turns = {
                 "bound": lambda job, free=free: free(replace(job, schema=prompts.RECORD_SCHEMA)),
                 "free": free,
             }
-            timings = take_turns(self.jobs(prompts.RECORDS), turns).values()
+            timings = take_turns(self.jobs(prompts.RECORDS * self._rounds), turns).values()
             rates = ([it.decoding_rate for it in them] for them in timings)
             self._table.add("decoding under a JSON schema", f"{name} ÷ free", ratios(*rates))
 
