@@ -57,7 +57,7 @@ def measure(streams=256, seconds=10.0, logprobs=None, singly=False) -> Result:
 
 
 @contextmanager
-def _running(singly=True):
+def _running(singly):
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         vocab_size = write_byte_level_tokenizer(folder)
@@ -179,7 +179,7 @@ def _exchange(port, path, data=None):
 
 def stalls():
     """Waits count the gateway's CPU time, which other work on the machine disturbs less."""
-    with _running() as (port, processes), ThreadPoolExecutor(1) as sender:
+    with _running(singly=True) as (port, processes), ThreadPoolExecutor(1) as sender:
         clock = processes["gateway"].cpu_times
         for name, path, body in _huge_requests():
             data, longest = json.dumps(body).encode(), 0.0
