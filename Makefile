@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --constraint constraints.txt
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 STUBS ?= .
 
 .PHONY: install serve test check-cuda bench bench-scoring lint format stubs
@@ -57,8 +57,8 @@ lint: .venv/.installed-dev
 	  { echo "The stubs in lockstep/v1 are stale: run make stubs."; exit 1; }
 
 format: .venv/.installed-dev
-	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
 
 stubs: .venv/.installed-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos \

@@ -14,18 +14,19 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from benchmarks.shapes import SHAPES, RandomWeights
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
-from lockstep_generator.assembly import build_engine
-from lockstep_generator.capacity import Capacity
+from lockstep_generator.data.request import Request, Sampling
+from lockstep_generator.data.slots import pages_for
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.interface import Kernels
-from lockstep_generator.loading import Models
+from lockstep_generator.kernels.sources import Dense
 from lockstep_generator.models.decoder import Decoder
 from lockstep_generator.models.description import ModelConfig
-from lockstep_generator.request import Request, Sampling
-from lockstep_generator.scheduling.pages import pages_for
-from lockstep_generator.self_test import self_test
+from lockstep_generator.startup.assembly import build_engine
+from lockstep_generator.startup.capacity import Capacity
+from lockstep_generator.startup.loading import Models
+from lockstep_generator.startup.self_test import self_test
 
 COLD_BYTES = 2**29  # Copies of a weight are read in turn until they are this much, to defeat L2.
 MOST_COPIES = 128
@@ -79,7 +80,7 @@ class Bench:
             copies = -(-COLD_BYTES // (outputs * inputs * self.dtype.itemsize))
             copies, turns = (min(copies, MOST_COPIES), 8) if self.on_gpu else (1, 1)
             plain = [self.weights.read(name, outputs, inputs) for _ in range(copies)]
-            packed = [kernels.pack(weight) for weight in plain]
+            packed = [kernels.pack(Dense(weight)) for weight in plain]
             for rows in self.options.rows:
                 x = kernels.new_activations(rows, inputs, self.dtype).normal_()
                 out = kernels.new_activations(rows, outputs, self.dtype)

@@ -9,15 +9,15 @@ from types import SimpleNamespace
 
 import uvloop
 
-from lockstep.garbage import calm_collector
-from lockstep.serving import serve_until_signalled
+from lockstep._service.garbage import calm_collector
+from lockstep._service.serving import serve_until_signalled
 from lockstep.settings import Settings
-from lockstep_generator.engine import Engine
-from lockstep_generator.limits import Limits
-from lockstep_generator.request import Token
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import Token
+from lockstep_generator.engine.loop import Engine
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.service import SERVICE_NAME, GeneratorService
-from lockstep_generator.worker import Worker
+from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.server.worker import Worker
 
 STEP_SECONDS = 0.005
 
@@ -43,7 +43,7 @@ class ScriptedModel:
 async def serve(port, vocab_size, says):
     settings, model = Settings(port=port), ScriptedModel(says)
     limits = Limits(vocab_size, (), 8192, settings.max_logprobs, settings.max_logit_bias)
-    scheduler = Scheduler(pages=2**16, seats=1024, step_tokens=8192, prefix_cache=True)
+    scheduler = Scheduler(pages=2**16, slots=1024, step_tokens=8192, prefix_cache=True)
     worker = Worker(Engine(limits, scheduler, model, model, None, None), settings.max_waiting)
     target = SimpleNamespace(kernels=SimpleNamespace(name="script"))
     models = SimpleNamespace(target=target, draft=None, fingerprint="script", vocabulary_hash="")

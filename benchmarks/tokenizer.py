@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable, Sequence
 import grpc
 import psutil
 
+from lockstep._service.serving import CHANNEL_OPTIONS
 from lockstep.cli.services import service_command
 from lockstep.probe import is_serving
-from lockstep.serving import CHANNEL_OPTIONS
 from lockstep.settings import DEFAULT_DRAFT
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1.tokenizer_pb2_grpc import TokenizerServiceStub

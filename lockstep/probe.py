@@ -5,8 +5,8 @@ import sys
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from lockstep.access import trusted_roots
-from lockstep.serving import CHANNEL_OPTIONS
+from lockstep._service.access import trusted_roots
+from lockstep._service.serving import CHANNEL_OPTIONS
 
 _TIMEOUT_SECONDS = 5
 

@@ -9,11 +9,11 @@ import pytest
 import trustme
 
 from lockstep import Client
-from lockstep.access import server_identity
+from lockstep._service.access import server_identity
+from lockstep._service.startup import StartupError
 from lockstep.errors import AuthenticationError, UnavailableError
 from lockstep.probe import is_serving
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
 from tests.support.scripted_gateway import COMPLETIONS, error_of, gateway_over
 from tests.support.scripted_stack import scripted_stack
@@ -84,7 +84,7 @@ def test_tls_from_end_to_end_checks_the_name_that_was_given(tmp_path, files, mon
     async def resolve(address):
         return [address.replace("services.test", "127.0.0.1")]
 
-    monkeypatch.setattr("lockstep.client.discovery.resolve", resolve)
+    monkeypatch.setattr("lockstep.client._replicas.discovery.resolve", resolve)
     tls = {"tls_cert": files["cert"], "tls_key": files["key"]}
     with scripted_stack(tmp_path, write_byte_level_tokenizer, **tls) as stack:
         plain = stack.addresses

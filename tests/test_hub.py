@@ -4,8 +4,8 @@ import httpx
 import pytest
 from huggingface_hub import errors
 
-from lockstep import hub
-from lockstep.startup import StartupError
+from lockstep._service import hub
+from lockstep._service.startup import StartupError
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
 
 RESPONSE = httpx.Response(404, request=httpx.Request("GET", "http://hub.invalid"))

@@ -10,9 +10,9 @@ from grpc._cython import cygrpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from lockstep import serving
-from lockstep.serving import CHANNEL_OPTIONS, SERVER_OPTIONS, join_address, listening
-from lockstep.startup import StartupError
+from lockstep._service import serving
+from lockstep._service.serving import CHANNEL_OPTIONS, SERVER_OPTIONS, join_address, listening
+from lockstep._service.startup import StartupError
 
 NAME = "test.Service"
 QUICK_PINGS = {"grpc.keepalive_time_ms": 100}

@@ -23,14 +23,14 @@ from benchmarks.speed.gguf_file import write_gguf
 from benchmarks.speed.races import AUTO, LLAMA, OFF, Races
 from benchmarks.speed.sampler import measure_sampler
 from benchmarks.speed.table import Table, ratios, take_turns
-from lockstep.hub import fetch
+from lockstep._service.hub import fetch
 from lockstep.settings import DEFAULT_DRAFT, DEFAULT_MODEL, Settings
-from lockstep_generator.assembly import build_engine
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.cpu.machine import usable_cores
-from lockstep_generator.loading import load_models
 from lockstep_generator.models.checkpoint import Checkpoint
 from lockstep_generator.models.config import read_config
+from lockstep_generator.startup.assembly import build_engine
+from lockstep_generator.startup.loading import load_models
 from tests.support.models import edit_weights
 from tests.support.stack import serve
 

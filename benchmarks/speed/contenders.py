@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import httpx
 import torch
 
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data.request import Request, Sampling
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from lockstep_generator.scheduling.pages import PAGE_SIZE
+from lockstep_generator.data.slots import PAGE_SIZE
 
 
 class GeneratorMemory:

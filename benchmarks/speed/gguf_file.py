@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from lockstep.hub import fetch
+from lockstep._service.hub import fetch
 from lockstep_generator.models.checkpoint import Checkpoint, weight_files
 from lockstep_generator.models.config import read_config, read_json
 

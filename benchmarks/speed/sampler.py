@@ -6,10 +6,10 @@ from contextlib import closing
 import torch
 
 from benchmarks.speed.table import ratios, take_turns
+from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.interface import Rows
-from lockstep_generator.request import Request, Sampling
-from tests.support.kernels import integers, put, randn, seated
+from tests.support.kernels import filled_slots, integers, put, randn
 
 REQUESTS, ROWS_EACH, CONTEXT = 128, 6, 512
 
@@ -22,15 +22,15 @@ def measure_sampler(table, vocab_size, threads, rounds):
             integers(kernels, range(REQUESTS)).repeat_interleave(ROWS_EACH),
             integers(kernels, range(CONTEXT - ROWS_EACH, CONTEXT)).repeat(REQUESTS),
         )
-        ids, leads = torch.empty_like(rows.seats), torch.empty(len(rows))
+        ids, margins = torch.empty_like(rows.slots), torch.empty(len(rows))
 
         def ours(**settings):
             requests = [
                 Request(tuple(range(CONTEXT)), Sampling(seed, 0.8, **settings))
                 for seed in range(REQUESTS)
             ]
-            seats = seated(kernels, requests, vocab_size)
-            return _timed(lambda: kernels.sample(own_logits, seats, rows, ids, leads))
+            slots = filled_slots(kernels, requests, vocab_size)
+            return _timed(lambda: kernels.sample(own_logits, slots, rows, ids, margins))
 
         contenders = {
             "Lockstep": ours(),

@@ -1,4 +1,4 @@
-from lockstep.startup import run_command
+from lockstep._service.startup import run_command
 from lockstep_gateway.server import run
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from lockstep.access import key_matches
+from lockstep._service.access import key_matches
+from lockstep._service.garbage import Sweeper
 from lockstep.errors import UnavailableError
-from lockstep.garbage import Sweeper
 from lockstep_gateway import playground
 from lockstep_gateway.errors import WrongKeyError, response_to
 

@@ -11,9 +11,9 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
-from lockstep.client.tasks import off_loop_if
+from lockstep._service.limits import is_deeper, over_limit
+from lockstep.client._tasks import off_loop_if
 from lockstep.errors import InvalidRequestError
-from lockstep.limits import is_deeper, over_limit
 from lockstep.settings import Settings
 from lockstep_gateway.errors import BodyTooLargeError
 from lockstep_gateway.unsupported import refuse_unsupported

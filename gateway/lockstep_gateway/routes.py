@@ -15,8 +15,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Receive, Scope, Send
 
 from lockstep.client import AsyncClient, AsyncStream, Choice, Info
-from lockstep.client.checks import renaming
-from lockstep.client.tasks import off_loop_if
+from lockstep.client._requests.checks import renaming
+from lockstep.client._tasks import off_loop_if
 from lockstep.errors import InvalidRequestError, LockstepError, UnavailableError
 from lockstep.settings import Settings
 from lockstep_gateway.body import read_body

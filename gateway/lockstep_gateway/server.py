@@ -10,13 +10,13 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 import uvicorn
 import uvloop
 
-from lockstep.access import server_identity
+from lockstep._service.access import server_identity
+from lockstep._service.garbage import calm_collector
+from lockstep._service.serving import join_address
+from lockstep._service.signals import StopSignals
+from lockstep._service.startup import StartupError
 from lockstep.client import AsyncClient
-from lockstep.garbage import calm_collector
-from lockstep.serving import join_address
 from lockstep.settings import Settings
-from lockstep.signals import StopSignals
-from lockstep.startup import StartupError
 from lockstep_gateway.admission import Admission
 from lockstep_gateway.app import create_app
 

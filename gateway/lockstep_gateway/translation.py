@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import cast
 
+from lockstep._service.limits import over_limit
 from lockstep.client import Chat, Message, Options, Prompt
 from lockstep.errors import InvalidRequestError
-from lockstep.limits import over_limit
 from lockstep.settings import Settings
 from lockstep_gateway.schemas import (
     ChatBody,

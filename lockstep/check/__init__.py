@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 
+from lockstep._service.startup import StartupError
 from lockstep.check import report
 from lockstep.check.findings import Finding, Row, Verdict
 from lockstep.check.probes import COMPARISONS, PROBES
 from lockstep.check.server import Server
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
 
 
 def check(settings: Settings) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 from pydantic import ValidationError
 
+from lockstep._curl import curl_line
 from lockstep.check.answers import Answer, read_answers
 from lockstep.check.findings import NoAnswer, NotSupported, Wrong
-from lockstep.curl import curl_line
 from lockstep.settings import flag_name, variable_name
 
 Body = dict[str, Any]

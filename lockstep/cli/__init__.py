@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from lockstep._service.startup import run_command
 from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.settings import Settings
-from lockstep.startup import run_command
 
 _COMMANDS = (
     ("serve", "run all three services, supervised"),

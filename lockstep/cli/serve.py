@@ -12,16 +12,16 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from lockstep import hub
-from lockstep.access import server_identity
+from lockstep._curl import curl_line
+from lockstep._service import hub
+from lockstep._service.access import server_identity
+from lockstep._service.serving import join_address
+from lockstep._service.startup import StartupError
 from lockstep.cli.children import Children
 from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.cli.supervisor import Part, keep_running, start_all
-from lockstep.curl import curl_line
 from lockstep.probe import is_serving
-from lockstep.serving import join_address
 from lockstep.settings import Settings, flag_name, variable_name
-from lockstep.startup import StartupError
 
 # Only the gateway follows --host and has TLS: the gRPC services stay on this machine.
 _LOOPBACK = "127.0.0.1"

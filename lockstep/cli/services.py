@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import fields
 from importlib.util import find_spec
 
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings, settings_of, variable_name
-from lockstep.startup import StartupError
 
 _GENERATOR_MODULES = ("torch", "numba", "llguidance", "safetensors", "psutil", "xxhash")
 

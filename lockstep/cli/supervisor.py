@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from lockstep._service.startup import StartupError
 from lockstep.cli.children import Children
-from lockstep.startup import StartupError
 
 logger = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Self, Unpack
 from weakref import WeakSet
 
-from lockstep.client import checks
+from lockstep.client._calls.scoring import continuation_score
+from lockstep.client._replicas.services import Services
+from lockstep.client._requests import checks
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Completion, Encoding, Info, Score, Status
-from lockstep.client.scoring import continuation_score
-from lockstep.client.services import Services
 from lockstep.client.stream import AsyncStream
 from lockstep.settings import Settings
 

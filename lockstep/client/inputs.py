@@ -83,10 +83,12 @@ class Options(TypedDict, total=False):
 
     speculate: bool
     """False turns speculation off, which changes only the speed."""
+    priority: int
+    """Lower runs sooner, which changes only the speed. Default: 0."""
     cache_salt: str
     """Requests share cached prefixes only when their salts are equal."""
     request_id: str
-    """Appears in the client's and the generator's logs."""
+    """Appears in the client's and the generator's logs. Default: a random one."""
     timeout: float | None
     """Seconds for the whole request. The generator is told, and frees the sequences by itself."""
 

@@ -5,14 +5,14 @@ import time
 from collections import abc
 from typing import Self
 
-from lockstep.client import checks, wire
-from lockstep.client.generating import READ_AHEAD
+from lockstep.client._calls.generating import READ_AHEAD
+from lockstep.client._calls.sequence import Sequence
+from lockstep.client._replicas.replica import CLOSED
+from lockstep.client._replicas.services import EncodedPrompt, Services
+from lockstep.client._requests import checks, wire
+from lockstep.client._tasks import together
 from lockstep.client.inputs import Chat, Options, Prompt
-from lockstep.client.replica import CLOSED
 from lockstep.client.results import Choice, Completion, Info, Timing, Usage
-from lockstep.client.sequence import Sequence
-from lockstep.client.services import EncodedPrompt, Services
-from lockstep.client.tasks import together
 from lockstep.errors import DeadlineError, InvalidRequestError, UnavailableError
 
 

@@ -5,9 +5,9 @@ import threading
 from collections.abc import Coroutine, Sequence
 from typing import Any, Self, TypeVar, Unpack
 
+from lockstep.client._replicas.replica import CLOSED
 from lockstep.client.async_client import AsyncClient
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
-from lockstep.client.replica import CLOSED
 from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Timing, Usage
 from lockstep.client.stream import AsyncStream
 from lockstep.errors import UnavailableError

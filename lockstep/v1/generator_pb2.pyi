@@ -242,6 +242,7 @@ class GenerateRequest(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     sample_index: _builtins.int
     """Tells apart the samples of one prompt under one seed."""
     max_tokens: _builtins.int
@@ -261,7 +262,11 @@ class GenerateRequest(_message.Message):
     cache_salt: _builtins.str
     """Sequences share cached pages only when their salts are equal."""
     request_id: _builtins.str
-    """Appears in the log."""
+    """Appears in the log. Sequences with the same request_id, seed and priority count as one request
+    when the generator shares its slots and tokens between requests.
+    """
+    priority: _builtins.int
+    """Lower runs sooner. It changes no bit."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Used as given: nothing is added. At least one."""
@@ -292,10 +297,11 @@ class GenerateRequest(_message.Message):
         resume: Global___Resume | None = ...,
         request_id: _builtins.str = ...,
         constraint: Global___Constraint | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_speculate", b"_speculate", "constraint", b"constraint", "max_tokens", b"max_tokens", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "sampling", b"sampling", "speculate", b"speculate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_speculate", b"_speculate", "cache_salt", b"cache_salt", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "resume", b"resume", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_speculate", b"_speculate", "cache_salt", b"cache_salt", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "resume", b"resume", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015

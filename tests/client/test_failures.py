@@ -7,7 +7,7 @@ import time
 import pytest
 
 from lockstep import AsyncClient, Chat, Client
-from lockstep.client import replica
+from lockstep.client._replicas import replica
 from lockstep.errors import (
     InvalidRequestError,
     LockstepError,

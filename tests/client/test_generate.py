@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 from lockstep import AsyncClient, Chat, Client
-from lockstep.client import AsyncStream, Options, Stream, Usage, wire
+from lockstep.client import AsyncStream, Options, Stream, Usage
+from lockstep.client._requests import wire
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2 as pb
 from tests.support.scripted import END_TOKEN
@@ -55,6 +56,7 @@ def test_every_option_reaches_the_generator(client, generator):
         "logprobs": 4,
         "prompt_logprobs": 0,
         "speculate": False,
+        "priority": -3,
         "cache_salt": "tenant",
         "request_id": "one",
     }
@@ -74,7 +76,9 @@ def test_options_left_out_stay_unset(client, generator):
     client.generate([7], seed=0, max_tokens=None, top_k=-1)
     resume = {"fingerprint": generator.fingerprint}
     expected = pb.GenerateRequest(prompt_ids=[7], sampling={"seed": 0}, resume=resume)
+    expected.request_id = generator.requests[0].request_id
     assert generator.requests == [expected]
+    assert len(expected.request_id) == 32
 
 
 @pytest.mark.parametrize("name", Options.__annotations__)

@@ -6,7 +6,7 @@ import itertools
 import pytest
 
 from lockstep import Client
-from lockstep.client.replica import Replica
+from lockstep.client._replicas.replica import Replica
 from lockstep.errors import (
     DeadlineError,
     DrainingError,
@@ -61,7 +61,7 @@ def other(stack):
 @pytest.fixture
 def one_at_a_time(monkeypatch):
     """Each of the generator's messages goes to the tokenizer in a request of its own."""
-    monkeypatch.setattr("lockstep.client.generating.READ_AHEAD", 1)
+    monkeypatch.setattr("lockstep.client._calls.generating.READ_AHEAD", 1)
 
 
 @pytest.mark.parametrize("messages", range(1, 6))

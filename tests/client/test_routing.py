@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import pytest
 
 from lockstep import Client
-from lockstep.client import discovery
-from lockstep.client.routing import Prefix, Router
+from lockstep.client._replicas import discovery
+from lockstep.client._replicas.routing import Prefix, Router
 from lockstep.errors import OverloadedError
 from lockstep.v1 import generator_pb2 as pb
 from tests.support.scripted import ScriptedGenerator
@@ -89,7 +89,7 @@ def test_a_name_stands_for_all_its_addresses_as_they_change(stack, generator, mo
         return [found for each in names for found in real(each, *rest, **more)]
 
     monkeypatch.setattr(socket, "getaddrinfo", answer)
-    monkeypatch.setattr("lockstep.client.pool._RESOLVE_SECONDS", 0.05)
+    monkeypatch.setattr("lockstep.client._replicas.pool._RESOLVE_SECONDS", 0.05)
     port = int(stack.addresses["generator"].rpartition(":")[2])
     other = ScriptedGenerator(generator.vocab_size)
     with ExitStack() as cleanup:

@@ -7,11 +7,11 @@ import httpx
 import pytest
 from anyio.from_thread import start_blocking_portal
 
-from lockstep.serving import listening
+from lockstep._service.serving import listening
 from lockstep.settings import Settings
 from lockstep_gateway import server as gateway
 from lockstep_generator.kernels import load_kernels
-from lockstep_generator.loading import load_models
+from lockstep_generator.startup.loading import load_models
 from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
 from tests.support.generators import generator_service
 from tests.support.models import write_model

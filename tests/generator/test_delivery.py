@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from lockstep.errors import UnavailableError
-from lockstep_generator.delivery import Delivery, Inbox
-from lockstep_generator.request import FinishReason, Token
+from lockstep_generator.data.request import FinishReason, Token
 from lockstep_generator.scheduling.sequence import Update
+from lockstep_generator.server.delivery import Delivery, Inbox
 
 pytestmark = pytest.mark.anyio
 NEVER = 1e-9  # Messages a second.

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from lockstep.errors import InvalidRequestError
-from lockstep_generator.request import Constraint, FinishReason, Request, Sampling
+from lockstep_generator.data.request import Constraint, FinishReason, Request, Sampling
 from tests.support.engines import random_ids, random_requests, run, run_one
 from tests.support.models import write_model
 from tests.support.tokenizers import write_byte_level_tokenizer

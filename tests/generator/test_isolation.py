@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
+from lockstep_generator.data.request import Request
 from lockstep_generator.execution.executor import Executor
 from lockstep_generator.execution.seating import Seating
-from lockstep_generator.request import Request
 from lockstep_generator.speculation.drafter import Drafter
 from tests.support.engines import random_requests, run, run_one
 

@@ -6,10 +6,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
-from lockstep_generator import server
-from lockstep_generator.capacity import plan_capacity
+from lockstep_generator.server import process as server
+from lockstep_generator.startup.capacity import plan_capacity
 from tests.support.families import write_config, write_family
 from tests.support.models import edit_weights, write_model
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer

@@ -11,17 +11,17 @@ import pytest
 import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from lockstep._service.gate import Gate
+from lockstep._service.serving import listening, loading
 from lockstep.errors import DrainingError, UnavailableError, from_rpc_error
-from lockstep.gate import Gate
-from lockstep.serving import listening, loading
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
-from lockstep_generator import server
-from lockstep_generator.assembly import build_engine
-from lockstep_generator.capacity import plan_capacity
-from lockstep_generator.service import SERVICE_NAME, GeneratorService
-from lockstep_generator.worker import Worker
+from lockstep_generator.server import process as server
+from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.server.worker import Worker
+from lockstep_generator.startup.assembly import build_engine
+from lockstep_generator.startup.capacity import plan_capacity
 from tests.support.stack import free_port
 from tests.support.waiting import eventually
 

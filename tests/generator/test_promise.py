@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.kernels.interface import Matrix
-from lockstep_generator.request import Request, Sampling
 from tests.support.engines import bits_of, random_ids, random_requests, run, run_one
 
 

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from lockstep.startup import StartupError
+from lockstep._service.startup import StartupError
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.models.config import read_config
-from lockstep_generator.self_test import self_test
+from lockstep_generator.startup.self_test import self_test
 from tests.support.families import write_config
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import llguidance
 
 from lockstep import AsyncClient, Chat
-from lockstep.serving import listening
+from lockstep._service.serving import listening
 from lockstep.settings import Settings
-from lockstep_generator.loading import NUMERICS_VERSION, load_models
+from lockstep_generator.startup.loading import NUMERICS_VERSION, load_models
 from lockstep_tokenizer.loading import TEXT_VERSION
 from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
 from tests.support.generators import generator_service

@@ -4,9 +4,9 @@ import struct
 from dataclasses import dataclass, field
 
 from lockstep.settings import Settings
-from lockstep_generator.assembly import build_engine
-from lockstep_generator.loading import load_models
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data.request import Request, Sampling
+from lockstep_generator.startup.assembly import build_engine
+from lockstep_generator.startup.loading import load_models
 
 
 class Workshop:

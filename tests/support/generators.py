@@ -2,10 +2,10 @@
 
 from contextlib import asynccontextmanager
 
-from lockstep.serving import listening
-from lockstep_generator.assembly import build_engine
-from lockstep_generator.service import SERVICE_NAME, GeneratorService
-from lockstep_generator.worker import Worker
+from lockstep._service.serving import listening
+from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.server.worker import Worker
+from lockstep_generator.startup.assembly import build_engine
 
 
 @asynccontextmanager

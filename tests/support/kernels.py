@@ -2,13 +2,13 @@
 
 import torch
 
-from lockstep_generator.execution.seating import Seating
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import Request
+from lockstep_generator.data.slots import PAGE_SIZE
+from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.kernels.interface import HeadNorms, Rows, Scores
-from lockstep_generator.limits import Limits
+from lockstep_generator.kernels.sources import Dense
 from lockstep_generator.models.rotary import frequencies, rotary_table
-from lockstep_generator.request import Request
-from lockstep_generator.scheduling.pages import PAGE_SIZE
-from lockstep_generator.scheduling.sequence import Chunk, Sequence
 
 MAX_LENGTH = 640
 
@@ -38,7 +38,9 @@ def integers(kernels, values):
 
 
 def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None, **finish):
-    matrix = kernels.pack(weight, gate=gate, rounded=rounded, **finish)
+    if rounded and not kernels.graph_sizes:
+        finish["rounded"] = True
+    matrix = kernels.pack(Dense(weight), gate=None if gate is None else Dense(gate), **finish)
     if onto is None:
         out = blank(kernels, len(x), outputs or len(weight), weight.dtype)
     else:
@@ -77,32 +79,26 @@ def embed(kernels, weight, ids, positions, scale=1.0, learned=None):
     out = blank(kernels, len(positions), weight.shape[1], torch.float32)
     rows = Rows(integers(kernels, [0] * len(positions)), integers(kernels, positions))
     learned = None if learned is None else learned.to(kernels.device)
-    seats = seated(kernels, [Request(ids)], 10)
-    kernels.embed(kernels.pack(weight), seats, rows, out, scale, learned)
+    slots = filled_slots(kernels, [Request(ids)], 10)
+    kernels.embed(kernels.pack(Dense(weight)), slots, rows, out, scale, learned)
     return out.cpu()
 
 
-def seated(kernels, requests, vocab_size):
-    """Seats for these requests, in order."""
-    limits = Limits(vocab_size, (2,), MAX_LENGTH, 20, 16)
-    seating = Seating(kernels.device, len(requests), limits)
-    for seat, request in enumerate(requests):
-        sequence = Sequence(request, limits)
-        sequence.seat = seat
-        seating.stage_chunk(Chunk(sequence, 0, 1, just_seated=True))
-    seating.flush()
-    return seating.seats
+def filled_slots(kernels, requests, vocab_size, length=MAX_LENGTH):
+    """Slots for these requests, in order."""
+    limits = Limits(vocab_size, (2,), length, 20, 16)
+    return DeviceSlots.holding(requests, limits, kernels.device).tables
 
 
 def sample(kernels, logits, requests):
-    """The token after each request's last, its lead, and the logits that are left behind."""
-    seats = seated(kernels, requests, logits.shape[1])
+    """The token after each request's last, its margin, and the logits that are left behind."""
+    slots = filled_slots(kernels, requests, logits.shape[1])
     last = [len(request.prompt_ids) + len(request.resumed_ids) - 1 for request in requests]
     rows = Rows(integers(kernels, range(len(last))), integers(kernels, last))
-    ids, lead = integers(kernels, [0] * len(last)), torch.zeros(len(last), device=kernels.device)
+    ids, margins = integers(kernels, [0] * len(last)), torch.zeros(len(last), device=kernels.device)
     logits = put(kernels, logits, torch.float32)
-    kernels.sample(logits, seats, rows, ids, lead)
-    return ids.cpu(), lead.cpu(), logits.cpu()
+    kernels.sample(logits, slots, rows, ids, margins)
+    return ids.cpu(), margins.cpu(), logits.cpu()
 
 
 def score(kernels, logits, ids, alternatives):
@@ -117,10 +113,20 @@ def score(kernels, logits, ids, alternatives):
 
 
 class Attention:
-    """One layer's cache, full of NaN, with each seat's pages scattered over it."""
+    """One layer's cache, full of NaN, with each slot's pages scattered over it."""
 
     def __init__(
-        self, kernels, dtype, heads, kv_heads, head_dim, seats=3, seed=0, window=None, normed=False
+        self,
+        kernels,
+        dtype,
+        heads,
+        kv_heads,
+        head_dim,
+        slots=3,
+        seed=0,
+        window=None,
+        normed=False,
+        length=MAX_LENGTH,
     ):
         """A `normed` one has head norms, and a scale of its own."""
         self.kernels, self.dtype, self.width = kernels, dtype, heads * head_dim
@@ -128,25 +134,25 @@ class Attention:
         if normed:
             weights = 1 + randn(2, head_dim, seed=9) / 3
             self.scale, self.norms = 0.11, HeadNorms(weights.to(kernels.device), 0.01)
-        pages = seats * MAX_LENGTH // PAGE_SIZE
+        pages = slots * length // PAGE_SIZE
         self.cache = kernels.new_cache(pages, kv_heads, head_dim, kernels.cache_dtype(dtype))
         self.cache.keys.fill_(torch.nan)
         self.cache.values.fill_(torch.nan)
-        self.seats = seated(kernels, [Request((0,))] * seats, 10)
+        self.slots = filled_slots(kernels, [Request((0,))] * slots, 10, length)
         order = torch.randperm(pages, generator=torch.Generator().manual_seed(seed))
-        self.seats.pages.copy_(order.view(seats, -1))
-        self.rotary = rotary_table(frequencies({"rope_theta": 1e4}, head_dim), MAX_LENGTH)
+        self.slots.pages.copy_(order.view(slots, -1))
+        self.rotary = rotary_table(frequencies({"rope_theta": 1e4}, head_dim), length)
 
     def __call__(self, *parts):
-        """Each part is (seat, first position, qkv). Returns each part's output."""
+        """Each part is (slot, first position, qkv). Returns each part's output."""
         kernels = self.kernels
-        seats = [seat for seat, _, qkv in parts for _ in qkv]
+        slots = [slot for slot, _, qkv in parts for _ in qkv]
         positions = [start + row for _, start, qkv in parts for row in range(len(qkv))]
-        rows = Rows(integers(kernels, seats), integers(kernels, positions))
+        rows = Rows(integers(kernels, slots), integers(kernels, positions))
         qkv = put(kernels, torch.cat([qkv for _, _, qkv in parts]), self.dtype)
         out = blank(kernels, len(rows), self.width, self.dtype)
         rotary = self.rotary.to(kernels.device)
         kernels.attention(
-            qkv, rotary, self.cache, self.seats, rows, out, self.window, self.scale, self.norms
+            qkv, rotary, self.cache, self.slots, rows, out, self.window, self.scale, self.norms
         )
         return out.cpu().float().split([len(qkv) for _, _, qkv in parts])

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from lockstep_generator.request import Request
+from lockstep_generator.data.request import Request
 from tests.support.engines import run_one
 
 

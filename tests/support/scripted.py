@@ -9,6 +9,7 @@ import threading
 
 import uvloop
 
+from lockstep._service.serving import serve_until_signalled
 from lockstep.errors import (
     ACCEPTED_HEADER,
     InvalidRequestError,
@@ -17,7 +18,6 @@ from lockstep.errors import (
     UnavailableError,
     abort,
 )
-from lockstep.serving import serve_until_signalled
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1 import generator_pb2_grpc as rpc

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 
 from anyio.from_thread import start_blocking_portal
 
-from lockstep.hub import vocabulary_hash
-from lockstep.serving import listening
+from lockstep._service.hub import vocabulary_hash
+from lockstep._service.serving import listening
 from lockstep.settings import Settings
 from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
 from tests.support import scripted

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from unittest import mock
 
-from lockstep_generator.engine import Engine
-from lockstep_generator.limits import Limits
-from lockstep_generator.request import Request, Token
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import Request, Token
+from lockstep_generator.engine.loop import Engine
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.speculation.run import Guess
 from lockstep_generator.speculation.speculator import Speculator

@@ -57,6 +57,6 @@ def each(request):
 def reference(each):
     from transformers import AutoTokenizer
 
-    from lockstep.hub import fetch
+    from lockstep._service.hub import fetch
 
     return AutoTokenizer.from_pretrained(fetch(str(each.model), None))

@@ -11,7 +11,7 @@ from itertools import pairwise
 import grpc
 import pytest
 
-from lockstep.serving import CHANNEL_OPTIONS, listening
+from lockstep._service.serving import CHANNEL_OPTIONS, listening
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1.tokenizer_pb2_grpc import TokenizerServiceStub

@@ -10,10 +10,10 @@ import grpc
 import psutil
 import pytest
 
-from lockstep import hub
-from lockstep.serving import CHANNEL_OPTIONS
+from lockstep._service import hub
+from lockstep._service.serving import CHANNEL_OPTIONS
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1.tokenizer_pb2_grpc import TokenizerServiceStub
 from lockstep_tokenizer.encoder import Encoder

@@ -3,9 +3,9 @@
 import os
 import sys
 
-from lockstep.garbage import calm_collector
+from lockstep._service.garbage import calm_collector
+from lockstep._service.startup import run_command
 from lockstep.settings import Settings
-from lockstep.startup import run_command
 
 
 def run(settings: Settings) -> None:
@@ -19,7 +19,7 @@ def run(settings: Settings) -> None:
 
     import uvloop
 
-    from lockstep.serving import loading, serve_until_signalled
+    from lockstep._service.serving import loading, serve_until_signalled
 
     with loading("lockstep.v1.TokenizerService", settings):
         from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService

@@ -10,10 +10,10 @@ from jinja2 import Template, TemplateError
 # give no way to replace its clock.
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from lockstep._service.hub import first_line
+from lockstep._service.startup import StartupError
 from lockstep.errors import InvalidRequestError
-from lockstep.hub import first_line
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
 from lockstep_tokenizer.conversation import KWARGS, Chat
 from lockstep_tokenizer.special_text import SpecialText
 from lockstep_tokenizer.tools.dialect import Json, find_dialect

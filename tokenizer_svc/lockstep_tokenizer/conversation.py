@@ -6,9 +6,9 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from lockstep._service.hub import first_line
+from lockstep._service.limits import is_deeper, over_limit
 from lockstep.errors import InvalidRequestError
-from lockstep.hub import first_line
-from lockstep.limits import is_deeper, over_limit
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.tools.forms import NAME
 

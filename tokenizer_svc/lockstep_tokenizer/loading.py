@@ -9,9 +9,9 @@ from typing import Any
 
 from transformers import AutoTokenizer
 
-from lockstep import hub
+from lockstep._service import hub
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
-from lockstep.startup import StartupError
 from lockstep_tokenizer.chat import FIXED_NOW, ChatTemplate
 from lockstep_tokenizer.encoder import Encoder
 from lockstep_tokenizer.special_text import SpecialText

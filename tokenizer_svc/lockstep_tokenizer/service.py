@@ -5,8 +5,8 @@ from typing import Any
 
 import grpc
 
+from lockstep._service.limits import check_message_size
 from lockstep.errors import InvalidRequestError, LockstepError, MismatchError, abort
-from lockstep.limits import check_message_size
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep.v1 import tokenizer_pb2_grpc as rpc

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lockstep._service.limits import over_limit
 from lockstep.errors import InvalidRequestError
-from lockstep.limits import over_limit
 from lockstep.settings import Settings
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.pre_tokenizers import ByteLevel
 
-from lockstep.startup import StartupError
+from lockstep._service.startup import StartupError
 
 _FOLLOWED = re.compile(r"ByteLevel|(Replace|Metaspace)( ByteFallback)?( Fuse( Strip)?)?")
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")

@@ -5,12 +5,12 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from lockstep.hub import first_line
+from lockstep._service.hub import first_line
+from lockstep_generator.data.request import Token
+from lockstep_generator.execution.failures import DeviceLostError
 from lockstep_generator.execution.runner import LOGIT_ROWS, Batch, ModelRunner, in_pieces
 from lockstep_generator.execution.transfer import Upload, download
-from lockstep_generator.failures import DeviceLostError
 from lockstep_generator.kernels.interface import Scores
-from lockstep_generator.request import Token
 from lockstep_generator.scheduling.sequence import Chunk
 
 # A row's results lie side by side as 32-bit words, so that a step's come back together.
@@ -32,11 +32,11 @@ class Executor:
         sampling: dict[int, int] = {}  # How many alternatives, by row.
         scoring: dict[int, int] = {}
         for chunk in chunks:
-            request, shift = chunk.sequence.request, batch.add(chunk.sequence.seat, chunk.rows)
+            request, shift = chunk.sequence.request, batch.add(chunk.sequence.slot, chunk.rows)
             sampling |= {at + shift: request.logprobs for at in chunk.sampling_rows}
             scoring |= {at + shift: request.prompt_logprobs or 0 for at in chunk.scoring_rows}
         self._target.seating.bind(
-            (chunk.sequence.seat, chunk.end - 1, grammar.masks[: len(chunk.sampling_rows)])
+            (chunk.sequence.slot, chunk.end - 1, grammar.masks[: len(chunk.sampling_rows)])
             for chunk in chunks
             if (grammar := chunk.sequence.grammar)
         )
@@ -71,19 +71,19 @@ class Executor:
 
     def _judge(self, picks: list[int], first: int, sampled: int) -> None:
         """Fill in the results from `first` on. Those before `sampled` are of sampled tokens."""
-        kernels, seats = self._target.kernels, self._target.seating.seats
+        kernels, slots = self._target.kernels, self._target.seating.slots
         here = slice(first, first + len(picks))
         logits, rows = self._target.logits(picks)
         ids, following, ranks, logprobs = self._columns[:, here]
-        ids.copy_(following.copy_(seats.tokens[rows.seats, rows.positions + 1]))
+        ids.copy_(following.copy_(slots.tokens[rows.slots, rows.positions + 1]))
         if (count := min(len(picks), sampled - first)) > 0:
-            kernels.sample(logits[:count], seats, rows[:count], ids, self._leads)
+            kernels.sample(logits[:count], slots, rows[:count], ids, self._leads)
         top_ids, top_logprobs = self._tops[:, here]
         out = Scores(_real(logprobs), ranks, top_ids, _real(top_logprobs))
         kernels.score(logits, ids, self._alternatives.tensor[0, here], out)
 
     def _read(self, alternatives: list[int]) -> tuple[list[Token], list[int]]:
-        """Each row's token, and the one that followed the row in its seat."""
+        """Each row's token, and the one that followed the row in its slot."""
         count, most = len(alternatives), max(alternatives, default=0)
         results = download(self._columns, self._tops[:, :count, :most])
         columns, tops = results[0].numpy()[:, :count], results[1].numpy()

@@ -9,33 +9,26 @@ from torch import Tensor
 
 from lockstep_generator.execution.seating import Seating
 from lockstep_generator.execution.transfer import Upload
-from lockstep_generator.kernels.interface import Kernels, Rows
+from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.decoder import Decoder
-from lockstep_generator.models.description import ModelConfig
 
 # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary of memory.
 LOGIT_ROWS = 96
-
-
-def cache_bytes_a_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> int:
-    return (
-        2 * config.layers * config.kv_heads * config.head_dim * kernels.cache_dtype(dtype).itemsize
-    )
 
 
 @dataclass
 class Batch:
     """Rows to compute, on the host."""
 
-    seats: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
     positions: list[int] = field(default_factory=list)
 
     def __len__(self) -> int:
-        return len(self.seats)
+        return len(self.slots)
 
-    def add(self, seat: int, positions: range) -> int:
+    def add(self, slot: int, positions: range) -> int:
         """Returns what to add to one of these positions to get its row."""
-        self.seats += [seat] * len(positions)
+        self.slots += [slot] * len(positions)
         self.positions += positions
         return len(self) - positions.stop
 
@@ -64,8 +57,8 @@ class ModelRunner:
         ]
         self._work = decoder.new_workspace(max_rows)
         self._picked_work = decoder.new_workspace(LOGIT_ROWS)
-        self._rows = Upload(kernels, 2, max_rows)  # seat, position
-        self._picks = Upload(kernels, 3, LOGIT_ROWS)  # seat, position, row
+        self._rows = Upload(kernels, 2, max_rows)  # slot, position
+        self._picks = Upload(kernels, 3, LOGIT_ROWS)  # slot, position, row
         width = min(vocab_size, config.vocab_size)
         self._logits = kernels.new_activations(LOGIT_ROWS, width, torch.float32)
         self._ids = torch.zeros(LOGIT_ROWS, dtype=torch.int32, device=kernels.device)
@@ -85,7 +78,7 @@ class ModelRunner:
     def forward(self, batch: Batch) -> None:
         self._batch = batch
         self.seating.flush()
-        self._rows.write(batch.seats, batch.positions)
+        self._rows.write(batch.slots, batch.positions)
         self._replay(self._forward, len(batch))
 
     def logits(self, picks: list[int]) -> tuple[Tensor, Rows]:
@@ -95,7 +88,7 @@ class ModelRunner:
         return self._logits[: len(picks)], self._picked(len(picks))
 
     def extend(self, picks: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Sample a token after each of these rows and write it into its seat, all on the device.
+        """Sample a token after each of these rows and write it into its slot, all on the device.
 
         Yields the ids and their leads in pieces; each piece overwrites the one before.
         """
@@ -122,25 +115,25 @@ class ModelRunner:
         return self._graphs[key]
 
     def _pick(self, picks: list[int]) -> None:
-        seats, positions = self._batch.seats, self._batch.positions
-        self._picks.write([seats[row] for row in picks], [positions[row] for row in picks], picks)
+        slots, positions = self._batch.slots, self._batch.positions
+        self._picks.write([slots[row] for row in picks], [positions[row] for row in picks], picks)
 
     def _picked(self, count: int) -> Rows:
         return Rows(*self._picks.tensor[:2, :count])
 
     def _forward(self, count: int) -> None:
         rows, work = Rows(*self._rows.tensor[:, :count]), self._work.first(count)
-        self._decoder.forward(self.seating.seats, rows, self._caches, self._rotary, work)
+        self._decoder.forward(self.seating.slots, rows, self._caches, self._rotary, work)
 
     def _project(self, count: int) -> None:
         picks, work = self._picks.tensor[2, :count], self._picked_work.first(count)
         self._decoder.logits(self._work, picks, work, self._logits[:count])
 
     def _extend(self, count: int) -> None:
-        seats, rows, ids = self.seating.seats, self._picked(count), self._ids[:count]
+        slots, rows, ids = self.seating.slots, self._picked(count), self._ids[:count]
         self._project(count)
-        self.kernels.sample(self._logits[:count], seats, rows, ids, self._leads[:count])
-        self.kernels.append(ids, seats, rows)
+        self.kernels.sample(self._logits[:count], slots, rows, ids, self._leads[:count])
+        self.kernels.append(ids, slots, rows)
 
 
 def in_pieces(rows: list[int]) -> Iterable[list[int]]:

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import PADDING, Kernels
+from lockstep_generator.data.slots import PADDING
+from lockstep_generator.kernels.interface import Kernels
 
 
 def pinned(values: Tensor, device: torch.device) -> Tensor:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLTokenizer
 
+from lockstep._service.limits import over_limit
 from lockstep.errors import InvalidRequestError
-from lockstep.limits import over_limit
+from lockstep_generator.data.request import Constraint, Request
 from lockstep_generator.grammars.grammar import Grammar, refusal
 from lockstep_generator.grammars.trial import new_matcher, tried_definition
-from lockstep_generator.request import Constraint, Request
 
 _KEPT_CONSTRAINTS = 32
 

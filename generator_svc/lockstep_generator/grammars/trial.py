@@ -16,8 +16,8 @@ from typing import Any
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from lockstep.json_layout import ANSWER_LAYOUT
-from lockstep_generator.request import Constraint
+from lockstep._service.json_layout import ANSWER_LAYOUT
+from lockstep_generator.data.request import Constraint
 
 _CPU_SECONDS = 2
 _MEMORY_BYTES = 2**29

@@ -6,7 +6,7 @@ import os
 
 import torch
 
-from lockstep.startup import StartupError
+from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Kernels
 
 logger = logging.getLogger(__name__)

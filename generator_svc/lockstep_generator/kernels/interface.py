@@ -1,7 +1,7 @@
 """What a backend provides. Every kernel is invariant: a row's bits depend on that row alone.
 
-A batch is a flat list of rows, each a position in the sequence that sits in some seat. All that
-kernels know of a sequence is in `Seats`, on the device, so a guess that one step samples feeds the
+A batch is a flat list of rows, each a position in the sequence that sits in some slot. All that
+kernels know of a sequence is in `Slots`, on the device, so a guess that one step samples feeds the
 next with no trip to the host. Kernels write into tensors that the caller owns, so that a run of
 them can be captured once and replayed.
 """
@@ -9,60 +9,36 @@ them can be captured once and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
-PADDING = -1
+from lockstep_generator.data import slots
+from lockstep_generator.kernels.sources import WeightSource
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
 
 
-class Seats(NamedTuple):
-    """The running sequences, one a seat. Unless noted, a tensor is [seats]."""
-
-    tokens: Tensor  # int32 [seats, length]: the prompt, the output, then any guesses
-    pages: Tensor  # int32 [seats, length / PAGE_SIZE]
-    prompt_length: Tensor  # int32
-    noise_key: Tensor  # int64: a hash of the seed and the sample's index
-    temperature: Tensor  # float32; 0 is greedy
-    top_k: Tensor  # int32; 0 is off
-    top_p: Tensor  # float32
-    min_p: Tensor  # float32
-    repetition_penalty: Tensor  # float32
-    frequency_penalty: Tensor  # float32
-    presence_penalty: Tensor  # float32
-    bias_count: Tensor  # int32
-    bias_ids: Tensor  # int32 [seats, most], distinct
-    bias_values: Tensor  # float32 [seats, most]
-    min_length: Tensor  # int32: no stop id may take a position below this
-    stop_count: Tensor  # int32
-    stop_ids: Tensor  # int32 [seats, most]
-    keep_processed: Tensor  # int32: whether `sample` leaves the processed logits behind
-    # A bound seat's row at position p may choose only the ids whose bits are set in
-    # masks[mask_origin + p], lowest bit first.
-    bound: Tensor  # int32
-    mask_origin: Tensor  # int32
-    masks: Tensor  # int32 [rows, vocabulary / 32]
+Slots: TypeAlias = slots.Slots[Tensor]
 
 
 @dataclass(frozen=True)
 class Rows:
-    """A batch. The rows of one seat are adjacent, at consecutive positions.
+    """A batch. The rows of one slot are adjacent, at consecutive positions.
 
-    A backend with `graph_sizes` also takes rows whose seat, position and pick are PADDING. They
-    leave the seats and the cache alone, and their own results mean nothing.
+    A backend with `graph_sizes` also takes rows whose slot, position and pick are PADDING. They
+    leave the slots and the cache alone, and their own results mean nothing.
     """
 
-    seats: Tensor  # int32 [rows]
+    slots: Tensor  # int32 [rows]
     positions: Tensor  # int32 [rows]
 
     def __len__(self) -> int:
-        return self.seats.shape[0]
+        return self.slots.shape[0]
 
     def __getitem__(self, part: slice) -> Self:
-        return type(self)(self.seats[part], self.positions[part])
+        return type(self)(self.slots[part], self.positions[part])
 
 
 @dataclass(frozen=True)
@@ -88,7 +64,7 @@ class HeadNorms:
 
 @dataclass(frozen=True)
 class KVCache:
-    """One layer's pages, in the layout that its backend likes. Unwritten slots may hold NaN."""
+    """One layer's pages, in the layout that its backend likes. Unwritten entries may hold NaN."""
 
     keys: Tensor
     values: Tensor
@@ -114,6 +90,9 @@ class Kernels(ABC):
     # Where a capture is costly: the numbers of rows worth one, in order. Batches of these sizes
     # between them use every variant of a kernel. Empty where any batch may have its own.
     graph_sizes: tuple[int, ...] = ()
+    asynchronous = False  # Whether a call returns before the device has done its work.
+    # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary bytes.
+    logit_rows = 96
     step_tokens = 256  # The default for --max-num-batched-tokens.
     cache_share = 0.5  # Of the memory that the weights leave, what the KV cache takes by default.
 
@@ -136,12 +115,12 @@ class Kernels(ABC):
     @abstractmethod
     def pack(
         self,
-        weight: Tensor,
+        weight: WeightSource,
         *,
-        gate: Tensor | None = None,
+        gate: WeightSource | None = None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
-        rounded: bool = False,
+        into: Matrix | None = None,
     ) -> Matrix:
         """Take in an [outputs, inputs] weight. Only a draft's may be `rounded`, to run faster.
 
@@ -152,7 +131,7 @@ class Kernels(ABC):
     def embed(
         self,
         table: Matrix,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         scale: float = 1.0,
@@ -192,7 +171,7 @@ class Kernels(ABC):
         qkv: Tensor,
         rotary: Tensor,
         cache: KVCache,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         window: int | None = None,
@@ -208,16 +187,23 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
-        """Choose the token after each row, as a pure function of its logits and its seat.
+    def sample(
+        self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
+    ) -> None:
+        """Choose the token after each row, as a pure function of its logits and its slot.
 
-        Only the tokens up to the row's own position count as its history. `lead` gets the
+        Only the tokens up to the row's own position count as its history. `margins` gets the
         winner's distance from the runner-up, noise included. The id is valid even for NaN logits.
+        On any backend, a row whose slot is PADDING is left alone.
         """
 
     @abstractmethod
-    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
-        """Write each id into its seat's tokens, after its row."""
+    def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
+        """Write each id into its slot's tokens, after its row."""
+
+    @abstractmethod
+    def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
+        """Read the token that follows each row in its slot."""
 
     @abstractmethod
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:

@@ -11,8 +11,8 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lockstep.hub import first_line
-from lockstep.startup import StartupError
+from lockstep._service.hub import first_line
+from lockstep._service.startup import StartupError
 from lockstep_generator.models.config import read_json
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep.hub import first_line
-from lockstep.startup import StartupError
+from lockstep._service.hub import first_line
+from lockstep._service.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.families import FAMILIES, Family
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Seats
+from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Slots
 from lockstep_generator.models.checkpoint import Checkpoint
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.rotary import rotary_table
@@ -40,6 +40,9 @@ class Decoder:
         self._final_norm = reader.norm(config.layout.final_norm)
         self._attention = [config.attention(index) for index in range(config.layers)]
 
+    def allocate(self, *, pages: int, max_rows: int, max_length: int) -> "Instance":
+        return Instance(self, pages, max_rows, max_length)
+
     def new_workspace(self, rows: int) -> Workspace:
         c, new = self.config, self.kernels.new_activations
         qkv, attended = (c.heads + 2 * c.kv_heads) * c.head_dim, c.heads * c.head_dim
@@ -60,7 +63,7 @@ class Decoder:
 
     def forward(
         self,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         caches: Sequence[KVCache],
         rotary: Sequence[Tensor],
@@ -71,14 +74,14 @@ class Decoder:
         What follows the last attention feeds no cache, so `logits` does it, for its own rows alone.
         """
         kernels, scale = self.kernels, self.config.embedding_scale
-        kernels.embed(self._embedding, seats, rows, work.residual, scale, self._positions)
+        kernels.embed(self._embedding, slots, rows, work.residual, scale, self._positions)
         for layer, how, cache, angles in zip(
             self._layers, self._attention, caches, rotary, strict=True
         ):
             self._norm(work.residual, layer.attention_norm, work.normed)
             kernels.linear(work.normed, layer.qkv, work.qkv)
             options = how.window, how.scale, layer.head_norms
-            kernels.attention(work.qkv, angles, cache, seats, rows, work.attended, *options)
+            kernels.attention(work.qkv, angles, cache, slots, rows, work.attended, *options)
             if layer is not self._layers[-1]:
                 self._finish(layer, work)
 
@@ -111,3 +114,31 @@ class Decoder:
         else:
             kernels.linear(x, matrix, work.branch)
             kernels.rms_norm(work.branch, post_norm.weight, epsilon, work.residual, add=True)
+
+
+class Instance:
+    """A decoder with a KV cache and buffers of its own. Several may share one decoder's weights."""
+
+    def __init__(self, decoder: Decoder, pages: int, max_rows: int, max_length: int) -> None:
+        kernels, config = decoder.kernels, decoder.config
+        dtype = kernels.cache_dtype(decoder.dtype)
+        self._decoder, self._rotary = decoder, decoder.new_rotary(max_length)
+        self._caches = [
+            kernels.new_cache(pages, config.kv_heads, config.head_dim, dtype)
+            for _ in range(config.layers)
+        ]
+        self._work = decoder.new_workspace(max_rows)
+        self._picked_work = decoder.new_workspace(min(max_rows, kernels.logit_rows))
+
+    def forward(self, slots: Slots, rows: Rows) -> None:
+        self._decoder.forward(slots, rows, self._caches, self._rotary, self._work.first(len(rows)))
+
+    def logits(self, picks: Tensor, out: Tensor) -> None:
+        """For up to `logit_rows` rows of the last forward pass."""
+        self._decoder.logits(self._work, picks, self._picked_work.first(len(picks)), out)
+
+
+def cache_bytes_a_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> int:
+    return (
+        2 * config.layers * config.kv_heads * config.head_dim * kernels.cache_dtype(dtype).itemsize
+    )

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.kernels.interface import HeadNorms, Kernels, Matrix
+from lockstep_generator.kernels.sources import Dense
 from lockstep_generator.models.checkpoint import Checkpoint
 from lockstep_generator.models.description import ModelConfig
 
@@ -35,7 +37,8 @@ class WeightReader:
         self, kernels: Kernels, config: ModelConfig, checkpoint: Checkpoint, rounded: bool
     ) -> None:
         self._kernels, self._config, self._checkpoint = kernels, config, checkpoint
-        self._layout, self._rounded = config.layout, rounded
+        self._layout = config.layout
+        self._rounded: Any = {"rounded": True} if rounded and not kernels.graph_sizes else {}
         probe = f"{self._layout.layers}.0.{self._layout.attention_norm}.weight"
         self._root = self._stored([root + probe for root in self._layout.roots]).removesuffix(probe)
 
@@ -47,7 +50,7 @@ class WeightReader:
         if c.tied_embeddings and not self._checkpoint.differ(*keys):
             keys = [self._stored(keys)]
         tables = (self._checkpoint.read(key, c.vocab_size, c.hidden_size) for key in keys)
-        packed = [self._kernels.pack(table, rounded=self._rounded) for table in tables]
+        packed = [self._kernels.pack(Dense(table), **self._rounded) for table in tables]
         return packed[0], packed[-1]
 
     def positions(self) -> Tensor | None:
@@ -70,13 +73,13 @@ class WeightReader:
 
         def matrix(role: str, names: Sequence[str], outputs: list[int], inputs: int) -> Matrix:
             weights, bias = self._parts([at + name for name in names], outputs, inputs, role)
-            gate = weights.pop(0) if role == "gate_up" and c.gated else None
+            gate = Dense(weights.pop(0)) if role == "gate_up" and c.gated else None
             return self._kernels.pack(
-                torch.cat(weights) if len(weights) > 1 else weights[0],
+                Dense(torch.cat(weights) if len(weights) > 1 else weights[0]),
                 gate=gate,
                 bias=bias,
                 activation=c.activation if role == "gate_up" else None,
-                rounded=self._rounded,
+                **self._rounded,
             )
 
         per_head = [self.norm(at + name, c.head_dim).weight for name in layout.head_norms]

@@ -6,13 +6,7 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lockstep_generator.request import Token
-
-PAGE_SIZE = 16
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
+from lockstep_generator.data.request import Token
 
 
 def root_key(salt: str) -> bytes:

@@ -6,8 +6,9 @@ the same tokens always give the same bits.
 
 from dataclasses import dataclass
 
-from lockstep_generator.request import Token
-from lockstep_generator.scheduling.pages import PAGE_SIZE, Page, PagePool
+from lockstep_generator.data.request import Token
+from lockstep_generator.data.slots import PAGE_SIZE
+from lockstep_generator.scheduling.pages import Page, PagePool
 from lockstep_generator.scheduling.sequence import Chunk, Sequence
 
 

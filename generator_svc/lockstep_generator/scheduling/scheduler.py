@@ -1,11 +1,12 @@
-"""Plans each step within its budgets of tokens, seats and pages, and commits what it computed."""
+"""Plans each step within its budgets of tokens, slots and pages, and commits what it computed."""
 
 import math
 from itertools import islice
 
 from lockstep.errors import LockstepError
-from lockstep_generator.request import Token
-from lockstep_generator.scheduling.pages import PagePool, pages_for
+from lockstep_generator.data.request import Token
+from lockstep_generator.data.slots import pages_for
+from lockstep_generator.scheduling.pages import PagePool
 from lockstep_generator.scheduling.prefix_cache import Match, PrefixCache
 from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
 
@@ -16,14 +17,14 @@ _MATCHED_TOKENS_A_STEP = 2**16
 class Scheduler:
     """First come, first served. When pages run out, the newest sequence gives up its own."""
 
-    def __init__(self, pages: int, seats: int, step_tokens: int, prefix_cache: bool) -> None:
+    def __init__(self, pages: int, slots: int, step_tokens: int, prefix_cache: bool) -> None:
         self.pool = PagePool(pages)
         # Both are ordered sets, oldest first.
         self.running: dict[Sequence, None] = {}
         self.waiting: dict[Sequence, None] = {}
         self.preemptions = 0
         self._cache = PrefixCache(self.pool, prefix_cache)
-        self._free_seats = list(reversed(range(seats)))
+        self._free_slots = list(reversed(range(slots)))
         self._step_tokens = step_tokens
         self._budget = 0  # What is left of this step's tokens.
         self._cached_scores: dict[Sequence, list[Token]] = {}  # Until the step is committed.
@@ -38,7 +39,7 @@ class Scheduler:
         if sequence in self.running:
             del self.running[sequence]
             self.pool.release(sequence.pages)
-            self._free_seats.append(sequence.seat)
+            self._free_slots.append(sequence.slot)
             sequence.pages = []
 
     def plan(self) -> list[Chunk]:
@@ -108,10 +109,10 @@ class Scheduler:
             del sequence.pages[needed:]
         return update
 
-    def _chunk(self, sequence: Sequence, just_seated: bool = False) -> Chunk:
+    def _chunk(self, sequence: Sequence, just_admitted: bool = False) -> Chunk:
         count = min(len(sequence.ids) - sequence.computed, self._budget)
         self._budget -= count
-        return Chunk(sequence, sequence.computed, sequence.computed + count, just_seated)
+        return Chunk(sequence, sequence.computed, sequence.computed + count, just_admitted)
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         missing = pages_for(length) - len(sequence.pages)
@@ -134,20 +135,20 @@ class Scheduler:
             return []
         chunks, matched = [], 0
         coming = {key for chunk in planned for key in self._cache.coming(chunk)}
-        for sequence in list(islice(self.waiting, len(self._free_seats))):
+        for sequence in list(islice(self.waiting, len(self._free_slots))):
             if self._budget == 0 or matched > _MATCHED_TOKENS_A_STEP:
                 break
             matched += len(sequence.ids)
             match = self._cache.match(sequence)
             if self._cache.next_needed(sequence, match) in coming:
                 continue  # This step computes its prefix for another, so it waits for the next.
-            if not self._seat(sequence, match):
+            if not self._slot(sequence, match):
                 break
-            chunks.append(self._chunk(sequence, just_seated=True))
+            chunks.append(self._chunk(sequence, just_admitted=True))
             coming |= self._cache.coming(chunks[-1])
         return chunks
 
-    def _seat(self, sequence: Sequence, match: Match) -> bool:
+    def _slot(self, sequence: Sequence, match: Match) -> bool:
         """Start a sequence, if there are pages for all of its known tokens."""
         held = sum(page.holders > 0 for page in match.pages)
         if pages_for(len(sequence.ids)) - held > self.pool.available:
@@ -157,7 +158,7 @@ class Scheduler:
         sequence.pages = list(match.pages)
         self._grow(sequence, len(sequence.ids))
         self._cached_scores[sequence] = self._cache.scores(sequence, match)
-        sequence.seat = self._free_seats.pop()
+        sequence.slot = self._free_slots.pop()
         sequence.scored, sequence.computed, sequence.drafted = match.scored, match.computed, 0
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(match.computed, sequence.prompt_length)

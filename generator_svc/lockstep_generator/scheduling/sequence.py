@@ -7,10 +7,11 @@ do, at least one more becomes known.
 from dataclasses import dataclass, field
 
 from lockstep.errors import LockstepError
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import FinishReason, Request, Token
+from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.grammars.grammar import Grammar
-from lockstep_generator.limits import Limits
-from lockstep_generator.request import FinishReason, Request, Token
-from lockstep_generator.scheduling.pages import PAGE_SIZE, Page, page_key, root_key
+from lockstep_generator.scheduling.pages import Page, page_key, root_key
 
 
 class Sequence:
@@ -30,7 +31,7 @@ class Sequence:
         self._keys = [root_key(request.cache_salt)]
 
         # While it runs:
-        self.seat = -1
+        self.slot = -1
         self.pages: list[Page] = []
         self.computed = 0  # Positions whose keys and values the target has.
         self.drafted = 0  # The same for the draft.
@@ -57,7 +58,7 @@ class Chunk:
     sequence: Sequence
     start: int
     end: int
-    just_seated: bool = False
+    just_admitted: bool = False
     guesses: int = 0
 
     @property

@@ -1,8 +1,8 @@
 """Guesses with a small model, which samples with the request's own settings and noise."""
 
+from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.execution.runner import Batch, ModelRunner
 from lockstep_generator.execution.transfer import download
-from lockstep_generator.scheduling.pages import PAGE_SIZE
 from lockstep_generator.scheduling.sequence import Sequence
 from lockstep_generator.speculation.run import Guess, Run
 
@@ -28,7 +28,7 @@ class Drafter:
         for run in sorted(runs, key=self.rows_behind):
             sequence = run.chunk.sequence
             count = min(self.rows_behind(run), self.runner.max_rows - len(batch))
-            batch.add(sequence.seat, range(sequence.drafted, sequence.drafted + count))
+            batch.add(sequence.slot, range(sequence.drafted, sequence.drafted + count))
             sequence.drafted += count
             if sequence.drafted == run.end:
                 last_rows[run] = len(batch) - 1
@@ -37,7 +37,7 @@ class Drafter:
             for page in sequence.pages[: min(sequence.drafted, len(sequence.ids)) // PAGE_SIZE]:
                 page.drafted = True
         masks = [
-            (run.chunk.sequence.seat, run.end - 1, grammar.masks[-1:])
+            (run.chunk.sequence.slot, run.end - 1, grammar.masks[-1:])
             for run in last_rows
             if (grammar := run.chunk.sequence.grammar)
         ]

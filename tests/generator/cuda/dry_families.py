@@ -12,10 +12,11 @@ import torch
 import triton
 
 from benchmarks.shapes import RandomWeights
-from lockstep_generator.execution.runner import Batch, ModelRunner
-from lockstep_generator.execution.seating import Seating
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.slots import SlotLayout
+from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.kernels.cuda.backend import CudaKernels
-from lockstep_generator.limits import Limits
+from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.config import read_config
 from lockstep_generator.models.decoder import Decoder
 from tests.generator.cuda.dry_run import Compiler, describe
@@ -34,14 +35,11 @@ def compile_layers(kernels, stored):
         (Path(folder) / "config.json").write_text(json.dumps(stored))
         config = read_config(stored["model_type"], Path(folder))
     decoder = Decoder(kernels, config, RandomWeights(torch.bfloat16, kernels.device))
-    seating = Seating(kernels.device, 1, Limits(config.vocab_size, (), ROWS, 1, 1))
-    runner = ModelRunner(
-        decoder, seating, pages=64, max_rows=ROWS, max_length=ROWS, vocab_size=config.vocab_size
-    )
-    for rows in (1, ROWS):
-        batch = Batch()
-        batch.add(0, range(rows))
-        runner.forward(batch)
+    limits = Limits(config.vocab_size, (), ROWS, 1, 1)
+    slots = DeviceSlots(SlotLayout(1, limits), kernels.device).tables
+    model = decoder.allocate(pages=64, max_rows=ROWS, max_length=ROWS)
+    for count in (1, ROWS):
+        model.forward(slots, Rows(*torch.zeros(2, count, dtype=torch.int32, device=kernels.device)))
 
 
 def main(capability):

@@ -16,14 +16,14 @@ from triton.backends.compiler import GPUTarget
 
 from benchmarks.shapes import SHAPES, RandomWeights
 from lockstep.settings import Settings
-from lockstep_generator import assembly
-from lockstep_generator.capacity import Capacity
+from lockstep_generator.data.request import Request
 from lockstep_generator.execution import executor
 from lockstep_generator.kernels.cuda.backend import CudaKernels
 from lockstep_generator.kernels.cuda.device import Device
-from lockstep_generator.loading import Models
 from lockstep_generator.models.decoder import Decoder
-from lockstep_generator.request import Request
+from lockstep_generator.startup import assembly
+from lockstep_generator.startup.capacity import Capacity
+from lockstep_generator.startup.loading import Models
 
 # The most that a program may opt in to, from the CUDA programming guide.
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}

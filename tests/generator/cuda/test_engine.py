@@ -10,9 +10,9 @@ import torch
 
 from benchmarks import cuda as benchmark
 from lockstep.errors import OverloadedError
+from lockstep_generator.data.request import Request
 from lockstep_generator.kernels import load_kernels
-from lockstep_generator.request import Request
-from lockstep_generator.worker import Worker
+from lockstep_generator.server.worker import Worker
 from tests.support.engines import Workshop, random_requests, run, run_one
 
 SMALL = {"max_num_batched_tokens": 24, "kv_cache_tokens": 1024}

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep_generator.kernels.interface import PADDING, Rows
-from lockstep_generator.scheduling.pages import PAGE_SIZE
+from lockstep_generator.data.slots import PADDING, PAGE_SIZE
+from lockstep_generator.kernels.interface import Rows
 from tests.generator.kernels.test_reference import assert_near, gumbel, process
 from tests.support import kernels as call
 from tests.support.engines import random_ids, random_requests
@@ -34,12 +34,12 @@ def test_long_attention_is_the_same_with_its_lanes_apart_or_together(
 ):
     """70 rows are too many to spread. They cross a span, and the later ones a whole round."""
     monkeypatch.setattr(call, "MAX_LENGTH", 4640)
-    attention = call.Attention(kernels, HALF, 4, 1, 32, seats=1, window=window)
+    attention = call.Attention(kernels, HALF, 4, 1, 32, slots=1, window=window)
     attention.rotary = torch.tensor([1.0, 0.0]).repeat_interleave(16).repeat(4640, 1)
     qkv = randn(start + 70, 6 * 32).to(HALF)
     q, k, v = qkv.view(-1, 6, 32).split([4, 1, 1], dim=1)
     at = torch.arange(max(0, start - (window or start)), start)  # The rest stays NaN.
-    pages = attention.seats.pages[0].cpu()[at // PAGE_SIZE]
+    pages = attention.slots.pages[0].cpu()[at // PAGE_SIZE]
     for cached, values in ((attention.cache.keys, k), (attention.cache.values, v)):
         cached[pages, 0, at % PAGE_SIZE] = values[at, 0].to(kernels.device)
 
@@ -63,22 +63,22 @@ def test_a_page_beyond_two_to_the_31_elements(kernels):
     qkv, attention = randn(20, 3 * 64), call.Attention(kernels, HALF, 1, 1, 64)
     (near,) = attention((0, 0, qkv))
     attention.cache = kernels.new_cache(pages, 1, 64, HALF)
-    attention.seats.pages[0, :2] = call.integers(kernels, [pages - 1, pages - 2])
+    attention.slots.pages[0, :2] = call.integers(kernels, [pages - 1, pages - 2])
     assert_same_bits(attention((0, 0, qkv))[0], near)
     assert_same_bits(attention.cache.values[-1, 0].cpu(), qkv[:PAGE_SIZE, 128:].to(HALF))
 
 
-def test_padding_leaves_the_seats_and_the_cache_alone(kernels):
+def test_padding_leaves_the_slots_and_the_cache_alone(kernels):
     attention = call.Attention(kernels, HALF, 2, 1, 16)
-    seats, padding = attention.seats, call.integers(kernels, [PADDING] * 3)
+    slots, padding = attention.slots, call.integers(kernels, [PADDING] * 3)
     rows, ids = Rows(padding, padding), call.integers(kernels, [7] * 3)
-    state = [*seats, attention.cache.keys, attention.cache.values]
+    state = [*slots, attention.cache.keys, attention.cache.values]
     before = [tensor.clone() for tensor in state]
     qkv, out = call.put(kernels, randn(3, 64), HALF), call.blank(kernels, 3, 32, HALF)
-    kernels.attention(qkv, attention.rotary.to(kernels.device), attention.cache, seats, rows, out)
+    kernels.attention(qkv, attention.rotary.to(kernels.device), attention.cache, slots, rows, out)
     logits = call.put(kernels, randn(3, 10), torch.float32)
-    kernels.sample(logits, seats, rows, ids, torch.zeros(3, device=kernels.device))
-    kernels.append(ids, seats, rows)
+    kernels.sample(logits, slots, rows, ids, torch.zeros(3, device=kernels.device))
+    kernels.append(ids, slots, rows)
     for tensor, was in zip(state, before, strict=True):
         assert_same_bits(tensor, was)
 

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data.request import Request, Sampling
 from tests.support.engines import random_ids, run, run_one
 from tests.support.families import WINDOW, write_family
 from tests.support.reference import error_of

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from lockstep_generator.kernels.sources import Dense
 from tests.support import kernels as call
 from tests.support.engines import random_requests
 from tests.support.kernels import assert_same_bits, randn
@@ -91,12 +92,12 @@ def test_attention_is_the_same_for_prefill_decode_and_verify(
 
     rng, done = random.Random(0), [0, 0, 0]
     attention = call.Attention(kernels_by_threads[2], dtype, *shape, seed=1, window=window)
-    while seats := [seat for seat in rng.sample(range(3), 3) if done[seat] < len(qkvs[seat])]:
-        spans = [slice(done[seat], done[seat] + rng.choice([1, 1, 5, 9, 30])) for seat in seats]
-        parts = [(seat, at.start, qkvs[seat][at]) for seat, at in zip(seats, spans, strict=True)]
-        for seat, span, out in zip(seats, spans, attention(*parts), strict=True):
-            assert_same_bits(out, alone[seat][span])
-            done[seat] = span.stop
+    while slots := [slot for slot in rng.sample(range(3), 3) if done[slot] < len(qkvs[slot])]:
+        spans = [slice(done[slot], done[slot] + rng.choice([1, 1, 5, 9, 30])) for slot in slots]
+        parts = [(slot, at.start, qkvs[slot][at]) for slot, at in zip(slots, spans, strict=True)]
+        for slot, span, out in zip(slots, spans, attention(*parts), strict=True):
+            assert_same_bits(out, alone[slot][span])
+            done[slot] = span.stop
 
 
 def test_attention_takes_nothing_from_a_later_position_even_if_it_is_nan(kernels, dtype):
@@ -136,7 +137,7 @@ def test_score(kernels_by_threads):
 
 def test_a_replay_equals_the_calls_that_it_captured(kernels, dtype):
     weight = randn(90, 90).to(dtype)
-    matrix, x = kernels.pack(weight), call.put(kernels, torch.zeros(5, 90), dtype)
+    matrix, x = kernels.pack(Dense(weight)), call.put(kernels, torch.zeros(5, 90), dtype)
     middle, out = call.blank(kernels, 5, 90, dtype), call.blank(kernels, 5, 90, dtype)
 
     def twice():

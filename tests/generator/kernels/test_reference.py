@@ -10,8 +10,8 @@ import pytest
 import torch
 from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
-from lockstep_generator.kernels import noise
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data import noise
+from lockstep_generator.data.request import Request, Sampling
 from tests.support import kernels as call
 from tests.support.engines import random_ids, random_requests
 from tests.support.kernels import randn
@@ -187,9 +187,9 @@ def gumbel(request, size):
     def mix32(x):
         return mix(x, (16, 13, 16), (noise.MIX32_A, noise.MIX32_B), 32)
 
-    seat = noise.noise_key(request.sampling.seed, request.sample_index)
+    slot = noise.noise_key(request.sampling.seed, request.sample_index)
     history = enumerate(request.prompt_ids + request.resumed_ids)
-    key = mix64(seat ^ sum(mix64(seat ^ (at << 32 | token)) for at, token in history))
+    key = mix64(slot ^ sum(mix64(slot ^ (at << 32 | token)) for at, token in history))
     bits = np.array([mix32(mix32(token ^ key) + (key >> 32)) for token in range(size)])
     return torch.tensor(-np.log(-np.log1p(-np.minimum((bits + 0.5) / 2**32, noise.BELOW_ONE))))
 
@@ -201,12 +201,14 @@ def test_sample(kernels):
         for request in random_requests(rng, 80)
     ]
     logits = 2 * randn(80, 211)
-    ids, leads, left = call.sample(kernels, logits, requests)
+    ids, margins, left = call.sample(kernels, logits, requests)
     for row, request in enumerate(requests):
         z = process(logits[row], request)
         best = (z + gumbel(request, 211) if request.sampling.temperature else z).topk(2)
         assert ids[row] == best.indices[0]
-        assert leads[row].item() == pytest.approx(float(best.values[0] - best.values[1]), abs=1e-3)
+        assert margins[row].item() == pytest.approx(
+            float(best.values[0] - best.values[1]), abs=1e-3
+        )
         assert_near(
             left[row], z if request.processed_logprobs else logits[row].double(), left.dtype
         )

@@ -2,7 +2,7 @@
 
 import pytest
 
-from lockstep.startup import StartupError
+from lockstep._service.startup import StartupError
 from lockstep_generator.models.config import read_config
 from tests.support.families import CONFIGS, write_config
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.models.config import read_config
 from lockstep_generator.models.families import FAMILIES
-from lockstep_generator.request import Request, Sampling
-from lockstep_generator.self_test import self_test
+from lockstep_generator.startup.self_test import self_test
 from tests.support.engines import random_ids, random_requests, run, run_one
 from tests.support.families import WINDOW, write_config, write_family
 from tests.support.models import edit_weights

@@ -9,7 +9,7 @@ from scipy.stats import chisquare
 from transformers import AutoTokenizer
 
 from lockstep.settings import DEFAULT_DRAFT
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data.request import Request, Sampling
 from tests.support.engines import random_ids, run
 from tests.support.models import write_model
 from tests.support.reference import largest_error, reference

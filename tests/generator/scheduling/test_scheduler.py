@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from lockstep_generator.limits import Limits
-from lockstep_generator.request import FinishReason, Request, Token
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import FinishReason, Request, Token
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Sequence
 
@@ -16,8 +16,8 @@ def token(id, alternatives=0, drafted=False, logprob=-1.0):
     return Token(id, logprob, 1, list(range(alternatives)), [-1.0] * alternatives, drafted)
 
 
-def scheduler(pages=64, seats=8, step_tokens=256, prefix_cache=True):
-    return Scheduler(pages, seats, step_tokens, prefix_cache)
+def scheduler(pages=64, slots=8, step_tokens=256, prefix_cache=True):
+    return Scheduler(pages, slots, step_tokens, prefix_cache)
 
 
 def add(scheduler, prompt_length, first_id=10, **options):
@@ -151,8 +151,8 @@ def test_guesses_after_a_miss_are_counted_and_those_after_the_end_are_not(last, 
     assert (sequence.guesses, sequence.kept_guesses) == (guesses, 1 + last.drafted)
 
 
-def test_cancelling_at_any_moment_frees_every_page_and_seat():
-    rng, s, sequences = random.Random(0), scheduler(pages=12, seats=4, step_tokens=24), []
+def test_cancelling_at_any_moment_frees_every_page_and_slot():
+    rng, s, sequences = random.Random(0), scheduler(pages=12, slots=4, step_tokens=24), []
     for _ in range(600):
         if rng.random() < 0.3:
             options = {"max_tokens": rng.randrange(60), "prompt_logprobs": rng.choice([None, 1])}
@@ -162,14 +162,14 @@ def test_cancelling_at_any_moment_frees_every_page_and_seat():
         assert bool(s.running or s.waiting) == bool(step(s)), "work was left undone"
         held = {page for sequence in s.running for page in sequence.pages}
         assert len({page.index for page in held}) == len(held) == s.pool.size - s.pool.available
-        assert len({sequence.seat for sequence in s.running}) == len(s.running)
+        assert len({sequence.slot for sequence in s.running}) == len(s.running)
     for sequence in sequences:
         s.remove(sequence)
     assert s.preemptions > 0
     assert s.pool.available == s.pool.size
 
 
-def test_only_so_many_cached_tokens_are_seated_in_one_step():
+def test_only_so_many_cached_tokens_are_admitted_in_one_step():
     s, limits = scheduler(pages=4096), Limits(1000, (2,), 2**15, 20, 16)
     for _ in range(8):
         s.add(Sequence(Request((5,) * 30_000), limits))

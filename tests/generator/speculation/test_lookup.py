@@ -1,6 +1,6 @@
 import random
 
-from lockstep_generator.request import Request, Sampling
+from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.speculation.lookup import LONGEST_MATCH, SHORTEST_MATCH, Lookup
 from tests.support.engines import run_one
 

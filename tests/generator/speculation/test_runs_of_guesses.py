@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from lockstep_generator.request import FinishReason, Request, Sampling
+from lockstep_generator.data.request import FinishReason, Request, Sampling
 from tests.support.engines import random_ids, run, run_one
 from tests.support.models import END_TOKEN, edit_weights, write_model
 

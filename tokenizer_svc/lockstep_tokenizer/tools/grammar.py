@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from lockstep.json_layout import ANSWER_LAYOUT, ARGUMENTS_LAYOUT
+from lockstep._service.json_layout import ANSWER_LAYOUT, ARGUMENTS_LAYOUT
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
 

@@ -1,11 +1,12 @@
 """Rotary embedding and paged attention.
 
-Keys are [head][page][dimension][slot] and values [head][page][slot][dimension], so both products
+Keys are [head][page][dimension][entry] and values [head][page][entry][dimension], so both products
 are the matmul tile: a score is one chain over dimensions, an output one chain over positions.
 """
 
 from math import inf
 
+from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real, view
@@ -20,7 +21,6 @@ from lockstep_generator.kernels.cpu.tiles import (
     store_tile,
 )
 from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, load, store, total
-from lockstep_generator.scheduling.pages import PAGE_SIZE
 
 ROWS_AN_ITEM = 2 * HEIGHT
 _PAGES_A_TILE = WIDTH // PAGE_SIZE
@@ -49,7 +49,7 @@ def rotate_and_store(
     qkv: Pointer,
     qkv_stride: int,
     rows: int,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     pages: Pointer,
     pages_stride: int,
@@ -80,12 +80,12 @@ def rotate_and_store(
         if normed:
             normalize(key, head_dim, norms + head_dim, real(epsilon), key)
         _rotate(key, angles, head_dim // 2, real(0x3F800000))
-        page = pages[seats[row] * pages_stride + position // PAGE_SIZE]
-        start, slot = head * head_stride + page * PAGE_SIZE * head_dim, position % PAGE_SIZE
+        page = pages[slots[row] * pages_stride + position // PAGE_SIZE]
+        start, entry = head * head_stride + page * PAGE_SIZE * head_dim, position % PAGE_SIZE
         for d in range(head_dim):
-            keys[start + d * PAGE_SIZE + slot] = key[d]
+            keys[start + d * PAGE_SIZE + entry] = key[d]
         for d in range(head_dim):
-            values[start + slot * head_dim + d] = value[d]
+            values[start + entry * head_dim + d] = value[d]
 
 
 @for_any_height
@@ -111,7 +111,7 @@ def _score(
 
 @inline
 def _exponentiate(scores: Pointer, length: int) -> float:
-    """Softmax's numerators, in place; returns their sum. Slots past `length` are never used."""
+    """Softmax's numerators, in place; returns their sum. Entries past `length` are never used."""
     peak, sums = row_max(scores, length), full(0.0)
     for start in range(0, length, LANES):
         weights = exp(load_within(scores, start, length, -inf) - peak)
@@ -136,10 +136,10 @@ def _mix(
     for start in range(0, length, PAGE_SIZE):
         page = start // PAGE_SIZE
         here, ahead = values + offsets[page], values + offsets[page + _PAGES_AHEAD]
-        for slot in range(max(0, hidden - start), min(PAGE_SIZE, length - start)):
-            prefetch(ahead + slot * head_dim, WIDTH, 2)
-            vector = load(here + slot * head_dim, WIDTH)
-            sums = accumulate(sums, weights + (start + slot), stride, vector)
+        for entry in range(max(0, hidden - start), min(PAGE_SIZE, length - start)):
+            prefetch(ahead + entry * head_dim, WIDTH, 2)
+            vector = load(here + entry * head_dim, WIDTH)
+            sums = accumulate(sums, weights + (start + entry), stride, vector)
     store_tile(sums, mixed, WIDTH)
 
 
@@ -149,7 +149,7 @@ def attend(
     qkv: Pointer,
     qkv_stride: int,
     rows: int,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     pages: Pointer,
     pages_stride: int,
@@ -174,17 +174,17 @@ def attend(
     # Query q is member q % group of row q // group.
     first, end = block * ROWS_AN_ITEM * group, min(rows, (block + 1) * ROWS_AN_ITEM) * group
     while first < end:
-        seat, height = seats[first // group], 1
+        slot, height = slots[first // group], 1
         earliest = max(0, positions[first // group] + 1 - window)
         while (
             height < min(HEIGHT, end - first)
-            and seats[(first + height) // group] == seat
+            and slots[(first + height) // group] == slot
             and positions[(first + height) // group] + 1 - window <= earliest
         ):
             height += 1
         # Lengths count from the window's first page, so a position keeps its lane in every sum.
         first_page, hidden = divmod(earliest, PAGE_SIZE)
-        base, table = earliest - hidden, pages + (seat * pages_stride + first_page)
+        base, table = earliest - hidden, pages + (slot * pages_stride + first_page)
         shortest = positions[first // group] + 1 - base
         longest = positions[(first + height - 1) // group] + 1 - base
         last_page = (longest - 1) // PAGE_SIZE

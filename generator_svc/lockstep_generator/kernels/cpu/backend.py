@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cpu import attention, matmul, rowwise, sampling, scoring
 from lockstep_generator.kernels.cpu.compiler import check_cpu
 from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
@@ -22,9 +23,9 @@ from lockstep_generator.kernels.interface import (
     Matrix,
     Rows,
     Scores,
-    Seats,
+    Slots,
 )
-from lockstep_generator.scheduling.pages import PAGE_SIZE
+from lockstep_generator.kernels.sources import WeightSource
 
 _TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
 _LEAD_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
@@ -62,14 +63,15 @@ class CpuKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: WeightSource,
         *,
-        gate: Tensor | None = None,
+        gate: WeightSource | None = None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         rounded: bool = False,
+        into: Matrix | None = None,
     ) -> Matrix:
-        matrix = self._packer.pack(weight, gate, rounded)
+        matrix = self._packer.pack(weight.values, gate.values if gate else None, rounded)
         if bias is not None:
             bias = torch.nn.functional.pad(bias, (0, -len(bias) % WIDTH))
         return replace(
@@ -79,13 +81,13 @@ class CpuKernels(Kernels):
     def embed(
         self,
         table: Matrix,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         scale: float = 1.0,
         learned: Tensor | None = None,
     ) -> None:
-        tokens = (*_strided(seats.tokens), rows.seats, rows.positions)
+        tokens = (*_strided(slots.tokens), rows.slots, rows.positions)
         weights = (*_strided(table.data), *self._scales(table), table.outputs, table.inputs)
         extras = (float(scale), *_optional(learned, self._ones))
         self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
@@ -133,7 +135,7 @@ class CpuKernels(Kernels):
         qkv: Tensor,
         rotary: Tensor,
         cache: KVCache,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         window: int | None = None,
@@ -143,7 +145,7 @@ class CpuKernels(Kernels):
         heads, head_dim = cache.kv_heads, cache.head_dim
         group = out.shape[1] // (heads * head_dim)
         shared = (
-            *(*_strided(qkv), len(rows), rows.seats, rows.positions, *_strided(seats.pages)),
+            *(*_strided(qkv), len(rows), rows.slots, rows.positions, *_strided(slots.pages)),
             *(cache.keys, *_strided(cache.values), heads, group, head_dim),
         )
         norming = (norms.weights, 1, float(norms.epsilon)) if norms else (self._ones, 0, 0.0)
@@ -158,23 +160,29 @@ class CpuKernels(Kernels):
         grain = max(1, items // (8 * self._team.size))
         self._launch(Launch(attention.attend, items, arguments, grain, scratch))
 
-    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
+    ) -> None:
         size = logits.shape[1]
         arguments = (
-            *(*_strided(logits), size, rows.seats, rows.positions),
-            *(*_strided(seats.tokens), seats.prompt_length, seats.noise_key),
-            *(seats.temperature, seats.top_k, seats.top_p, seats.min_p),
-            *(seats.repetition_penalty, seats.frequency_penalty, seats.presence_penalty),
-            *(seats.bias_count, seats.bias_ids, *_strided(seats.bias_values)),
-            *(seats.min_length, seats.stop_count, *_strided(seats.stop_ids)),
-            *(seats.bound, seats.mask_origin, *_strided(seats.masks)),
-            *(seats.keep_processed, ids, lead),
+            *(*_strided(logits), size, rows.slots, rows.positions),
+            *(*_strided(slots.tokens), slots.prompt_length, slots.noise_key),
+            *(slots.temperature, slots.top_k, slots.top_p, slots.min_p),
+            *(slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty),
+            *(slots.bias_count, slots.bias_ids, *_strided(slots.bias_values)),
+            *(slots.min_length, slots.stop_count, *_strided(slots.stop_ids)),
+            *(slots.constrained, slots.mask_origin, *_strided(slots.masks)),
+            *(slots.keep_processed, ids, margins),
         )
         self._launch(Launch(sampling.sample, len(rows), arguments, 1, 2 * (size + 2 * LANES)))
 
-    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
-        arguments = (ids, rows.seats, rows.positions, *_strided(seats.tokens))
+    def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
+        arguments = (ids, rows.slots, rows.positions, *_strided(slots.tokens))
         self._launch(Launch(sampling.append, len(rows), arguments, grain=len(rows)))
+
+    def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
+        arguments = (ids, rows.slots, rows.positions, *_strided(slots.tokens))
+        self._launch(Launch(sampling.next_ids, len(rows), arguments, grain=len(rows)))
 
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
         results = (out.logprobs, out.ranks, out.top_ids, *_strided(out.top_logprobs))

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core.registry import cpu_target
 
-from lockstep.startup import StartupError
+from lockstep._service.startup import StartupError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -178,7 +178,7 @@ def embed(
     _: Pointer,
     tokens: Pointer,
     tokens_stride: int,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     weights: Pointer,
     stream_stride: int,
@@ -193,7 +193,7 @@ def embed(
     out_stride: int,
 ) -> None:
     """Reads a column of the packed table, which a model with tied weights shares with its head."""
-    token = tokens[seats[row] * tokens_stride + positions[row]]
+    token = tokens[slots[row] * tokens_stride + positions[row]]
     known = token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
     scale = scales[panel * scales_stride + column] * real(factor)

@@ -4,6 +4,7 @@ from math import inf
 
 import numpy as np
 
+from lockstep_generator.data.noise import BELOW_ONE, MIX32_A, MIX32_B, MIX64_A, MIX64_B
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, log, log1p, row_max
 from lockstep_generator.kernels.cpu.pointers import Pointer, view
@@ -20,7 +21,6 @@ from lockstep_generator.kernels.cpu.vectors import (
     total,
     where,
 )
-from lockstep_generator.kernels.noise import BELOW_ONE, MIX32_A, MIX32_B, MIX64_A, MIX64_B
 
 _INFINITY_BITS = 0x7F800000
 
@@ -40,11 +40,11 @@ def _mix32(x: Vector) -> Vector:
 
 
 @inline
-def _position_key(seat_key: int, history: Pointer, length: int) -> np.uint64:
+def _position_key(slot_key: int, history: Pointer, length: int) -> np.uint64:
     digest = np.uint64(0)
     for position in range(length):
-        digest += _mix64(np.uint64(seat_key ^ (position << 32 | history[position])))
-    return _mix64(np.uint64(seat_key) ^ digest)
+        digest += _mix64(np.uint64(slot_key ^ (position << 32 | history[position])))
+    return _mix64(np.uint64(slot_key) ^ digest)
 
 
 @inline
@@ -135,7 +135,7 @@ def _truncate(
 
 @inline
 def _choose(z: Pointer, size: int, noisy: bool, key: np.uint64) -> tuple[int, float]:
-    """The best token, the lowest id among equals, and its lead over the next."""
+    """The best token, the lowest id among equals, and its margin over the next."""
     best, second, best_ids = full(-inf), full(-inf), full(0)
     for start in range(0, size, LANES):
         ids, values = count_from(start), load(z + start, LANES)
@@ -159,7 +159,7 @@ def sample(
     logits: Pointer,
     logits_stride: int,
     size: int,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     tokens: Pointer,
     tokens_stride: int,
@@ -180,42 +180,44 @@ def sample(
     stop_count: Pointer,
     stop_ids: Pointer,
     stop_stride: int,
-    bound: Pointer,
+    constrained: Pointer,
     mask_origin: Pointer,
     masks: Pointer,
     masks_stride: int,
     keep_processed: Pointer,
     ids: Pointer,
-    lead: Pointer,
+    margins: Pointer,
 ) -> None:
-    seat, length = seats[row], positions[row] + 1
-    logits, history = logits + row * logits_stride, tokens + seat * tokens_stride
+    slot, length = slots[row], positions[row] + 1
+    if slot < 0:
+        return
+    logits, history = logits + row * logits_stride, tokens + slot * tokens_stride
     z, spare = scratch, scratch + (size // LANES + 1) * LANES
     for start in range(0, size, LANES):
         store(z + start, load_within(logits, start, size, -inf))
 
-    if bound[seat]:
-        _restrict(z, size, masks + (mask_origin[seat] + positions[row]) * masks_stride)
-    for entry in range(seat * bias_stride, seat * bias_stride + bias_count[seat]):
+    if constrained[slot]:
+        _restrict(z, size, masks + (mask_origin[slot] + positions[row]) * masks_stride)
+    for entry in range(slot * bias_stride, slot * bias_stride + bias_count[slot]):
         if bias_ids[entry] < size:
             z[bias_ids[entry]] += bias_values[entry]
-    if length < min_length[seat]:
-        for entry in range(seat * stop_stride, seat * stop_stride + stop_count[seat]):
+    if length < min_length[slot]:
+        for entry in range(slot * stop_stride, slot * stop_stride + stop_count[slot]):
             if stop_ids[entry] < size:
                 z[stop_ids[entry]] = -inf
-    penalties = repetition[seat], frequency[seat], presence[seat]
+    penalties = repetition[slot], frequency[slot], presence[slot]
     if penalties != (1.0, 0.0, 0.0):
-        _penalise(z, size, view(spare, "int32"), history, length, prompt_length[seat], *penalties)
+        _penalise(z, size, view(spare, "int32"), history, length, prompt_length[slot], *penalties)
 
-    noisy, key = temperature[seat] > 0, np.uint64(0)
+    noisy, key = temperature[slot] > 0, np.uint64(0)
     if noisy:
         peak = row_max(z, size)
         for start in range(0, size, LANES):
-            store(z + start, (load(z + start, LANES) - peak) / temperature[seat])
-        _truncate(z, spare, size, min_p[seat], top_k[seat], top_p[seat])
-        key = _position_key(noise_key[seat], history, length)
-    ids[row], lead[row] = _choose(z, size, noisy, key)
-    if keep_processed[seat]:
+            store(z + start, (load(z + start, LANES) - peak) / temperature[slot])
+        _truncate(z, spare, size, min_p[slot], top_k[slot], top_p[slot])
+        key = _position_key(noise_key[slot], history, length)
+    ids[row], margins[row] = _choose(z, size, noisy, key)
+    if keep_processed[slot]:
         for token in range(size):
             logits[token] = z[token]
 
@@ -224,9 +226,21 @@ def append(
     row: int,
     _: Pointer,
     ids: Pointer,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     tokens: Pointer,
     tokens_stride: int,
 ) -> None:
-    tokens[seats[row] * tokens_stride + positions[row] + 1] = ids[row]
+    tokens[slots[row] * tokens_stride + positions[row] + 1] = ids[row]
+
+
+def next_ids(
+    row: int,
+    _: Pointer,
+    ids: Pointer,
+    slots: Pointer,
+    positions: Pointer,
+    tokens: Pointer,
+    tokens_stride: int,
+) -> None:
+    ids[row] = tokens[slots[row] * tokens_stride + positions[row] + 1]

@@ -10,7 +10,7 @@ the weights are 0 and the rescaling is by 1.
 import triton
 import triton.language as tl
 
-from lockstep_generator.kernels.cuda.cache import PAGE_SIZE, slot_offset
+from lockstep_generator.kernels.cuda.cache import PAGE_SIZE, entry_offset
 from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
 
 LANES = tl.constexpr(16)
@@ -36,12 +36,12 @@ def _blocks_before(block: Scalar, lane: Scalar, BLOCK: tl.constexpr) -> Scalar:
     return rounds * EACH + tl.minimum(tl.maximum(rest - lane * EACH, 0), EACH)
 
 
-@triton.jit(do_not_specialize=["rows", "seats", "positions", "pages_stride", "window"])
+@triton.jit(do_not_specialize=["rows", "slots", "positions", "pages_stride", "window"])
 def attend(
     qkv: Pointer,
     qkv_stride: Scalar,
     rows: Scalar,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     pages: Pointer,
     pages_stride: Scalar,
@@ -62,29 +62,29 @@ def attend(
 ) -> None:
     """The grid is [rows, key-value heads, 1 or lanes].
 
-    A tile holds one head's group of queries at ROWS positions of one seat, from a multiple of
+    A tile holds one head's group of queries at ROWS positions of one slot, from a multiple of
     ROWS. The program of its first row in this batch computes it, and the others leave.
     """
     ROWS: tl.constexpr = QUERIES // GROUP
     first_row, head, first_lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    seat, first = tl.load(seats + first_row), tl.load(positions + first_row)
-    seat_before = tl.load(seats + first_row - 1, mask=first_row > 0, other=-1)
-    follows = (seat_before == seat) & (first % ROWS != 0)
-    if (seat < 0) | follows | (first_lane * SPAN >= first + ROWS):
+    slot, first = tl.load(slots + first_row), tl.load(positions + first_row)
+    slot_before = tl.load(slots + first_row - 1, mask=first_row > 0, other=-1)
+    follows = (slot_before == slot) & (first % ROWS != 0)
+    if (slot < 0) | follows | (first_lane * SPAN >= first + ROWS):
         return
 
     query = tl.arange(0, QUERIES)
     ahead = query // GROUP - first % ROWS
     row, position = first_row + ahead, first + ahead
     live = (query < ROWS * GROUP) & (ahead >= 0) & (row < rows)
-    live &= tl.load(seats + row, mask=live, other=-1) == seat
+    live &= tl.load(slots + row, mask=live, other=-1) == slot
     earliest, last = tl.maximum(first - window + 1, 0), tl.max(tl.where(live, position, 0))
 
     d = tl.arange(0, DIMS)[None, :]
     query_head = head * GROUP + query % GROUP
     column, wanted = query_head[:, None] * HEAD_DIM + d, live[:, None] & (d < HEAD_DIM)
     q = tl.load(qkv + row.to(tl.int64)[:, None] * qkv_stride + column, mask=wanted, other=0.0)
-    pages += seat.to(tl.int64) * pages_stride
+    pages += slot.to(tl.int64) * pages_stride
 
     spread = tl.num_programs(2) > 1
     end_lane = tl.where(spread, first_lane + 1, tl.minimum(last // SPAN + 1, LANES))
@@ -101,10 +101,10 @@ def attend(
             at = skipped * SPAN + block * BLOCK + tl.arange(0, BLOCK)
             written = (at >= earliest) & (at <= last)  # The rest of a page may hold NaN.
             page = tl.load(pages + at // PAGE_SIZE, mask=written, other=0)
-            slots = slot_offset(page, head, at, KV_HEADS, HEAD_DIM)[:, None] + d
+            entries = entry_offset(page, head, at, KV_HEADS, HEAD_DIM)[:, None] + d
             readable = written[:, None] & (d < HEAD_DIM)
-            k = tl.load(keys + slots, mask=readable, other=0.0)
-            v = tl.load(values + slots, mask=readable, other=0.0)
+            k = tl.load(keys + entries, mask=readable, other=0.0)
+            v = tl.load(values + entries, mask=readable, other=0.0)
 
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             distance = position[:, None] - at[None, :]

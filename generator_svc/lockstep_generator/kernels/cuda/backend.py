@@ -7,7 +7,16 @@ import torch
 import triton
 from torch import Tensor
 
-from lockstep_generator.kernels.cuda import attention, matmul, rowwise, sampling, scoring, tiles
+from lockstep_generator.data.slots import PAGE_SIZE
+from lockstep_generator.kernels.cuda import (
+    attention,
+    matmul,
+    packing,
+    rowwise,
+    sampling,
+    scoring,
+    tiles,
+)
 from lockstep_generator.kernels.cuda.cache import rotate_and_store
 from lockstep_generator.kernels.cuda.device import Device
 from lockstep_generator.kernels.interface import (
@@ -18,9 +27,9 @@ from lockstep_generator.kernels.interface import (
     Matrix,
     Rows,
     Scores,
-    Seats,
+    Slots,
 )
-from lockstep_generator.scheduling.pages import PAGE_SIZE
+from lockstep_generator.kernels.sources import WeightSource
 
 _NUMERICS_VERSION = 1
 _SCRATCH_FLOATS = 2**25
@@ -31,6 +40,8 @@ _NO_WINDOW = 2**30
 class CudaKernels(Kernels):
     # Among them is every number of rows at which `tiles` or attention changes course.
     graph_sizes = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512)
+    asynchronous = True
+    logit_rows = 512
     step_tokens = 2048
     cache_share = 0.9
 
@@ -58,30 +69,19 @@ class CudaKernels(Kernels):
 
     def pack(
         self,
-        weight: Tensor,
+        weight: WeightSource,
         *,
-        gate: Tensor | None = None,
+        gate: WeightSource | None = None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
-        rounded: bool = False,
+        into: Matrix | None = None,
     ) -> Matrix:
-        outputs, inputs = weight.shape
-        parts = [weight] if gate is None else [gate, weight]
-        height = len(parts) * outputs
-        shape = _round_up(height, tiles.OUTPUTS_MULTIPLE), _round_up(inputs, tiles.INPUTS_MULTIPLE)
-        data = torch.zeros(shape, dtype=weight.dtype, device=self.device)
-        for first, part in enumerate(parts):
-            data[first : height : len(parts), :inputs].copy_(part)
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias, (0, len(data) - outputs)).to(self.device)
-        if gate is not None:
-            activation = activation or "silu"
-        return Matrix(data, outputs, inputs, gate is not None, bias=bias, activation=activation)
+        return packing.pack(self.device, weight, gate, bias, activation, into)
 
     def embed(
         self,
         table: Matrix,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         scale: float = 1.0,
@@ -90,7 +90,7 @@ class CudaKernels(Kernels):
         self._launch(
             rowwise.embed,
             (len(rows),),
-            *(*_strided(seats.tokens), rows.seats, rows.positions),
+            *(*_strided(slots.tokens), rows.slots, rows.positions),
             *(*_strided(table.data), table.outputs, table.inputs),
             *(None if scale == 1 else float(scale), learned, *_strided(out)),
             **_whole_row(table.inputs),
@@ -138,7 +138,7 @@ class CudaKernels(Kernels):
         qkv: Tensor,
         rotary: Tensor,
         cache: KVCache,
-        seats: Seats,
+        slots: Slots,
         rows: Rows,
         out: Tensor,
         window: int | None = None,
@@ -148,7 +148,7 @@ class CudaKernels(Kernels):
         count, kv_heads, heads = len(rows), cache.kv_heads, out.shape[1] // cache.head_dim
         group, dims = heads // kv_heads, max(16, _power_of_two(cache.head_dim))
         shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": cache.head_dim, "DIMS": dims}
-        paging = (rows.seats, rows.positions, *_strided(seats.pages), cache.keys, cache.values)
+        paging = (rows.slots, rows.positions, *_strided(slots.pages), cache.keys, cache.values)
         self._launch(
             rotate_and_store,
             (count,),
@@ -183,9 +183,11 @@ class CudaKernels(Kernels):
                 GROUP_BLOCK=_power_of_two(group),
             )
 
-    def sample(self, logits: Tensor, seats: Seats, rows: Rows, ids: Tensor, lead: Tensor) -> None:
+    def sample(
+        self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
+    ) -> None:
         strides = [
-            it.stride(0) for it in (seats.tokens, seats.bias_ids, seats.stop_ids, seats.masks)
+            it.stride(0) for it in (slots.tokens, slots.bias_ids, slots.stop_ids, slots.masks)
         ]
         most = _SCRATCH_FLOATS // (2 * logits.stride(0))
         for first in range(0, len(rows), most):
@@ -193,14 +195,18 @@ class CudaKernels(Kernels):
             self._launch(
                 sampling.sample,
                 (min(most, len(rows) - first),),
-                *(*_strided(logits[here]), logits.shape[1], rows.seats[here], rows.positions[here]),
-                *(seats, *strides, self._scratch, ids[here], lead[here]),
+                *(*_strided(logits[here]), logits.shape[1], rows.slots[here], rows.positions[here]),
+                *(slots, *strides, self._scratch, ids[here], margins[here]),
                 **_over_logits(logits.shape[1]),
             )
 
-    def append(self, ids: Tensor, seats: Seats, rows: Rows) -> None:
-        arguments = ids, rows.seats, rows.positions, *_strided(seats.tokens)
+    def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
+        arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
         self._launch(rowwise.append, (len(rows),), *arguments, num_warps=1)
+
+    def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
+        arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
+        self._launch(rowwise.next_ids, (len(rows),), *arguments, num_warps=1)
 
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
         rows, size = logits.shape

@@ -1,16 +1,16 @@
-"""Head norms, rotary embedding and the store into the cache: [page][head][slot][dimension]."""
+"""Head norms, rotary embedding and the store into the cache: [page][head][entry][dimension]."""
 
 import triton
 import triton.language as tl
 
+from lockstep_generator.data import slots as layout
 from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
-from lockstep_generator.scheduling import pages as paging
 
-PAGE_SIZE = tl.constexpr(paging.PAGE_SIZE)
+PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 
 
 @triton.jit
-def slot_offset(
+def entry_offset(
     page: Block, head: Block, position: Block, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> Block:
     """In 64 bits, as one layer's keys can pass 2³¹ elements."""
@@ -40,11 +40,11 @@ def _normalized(
     return a * scale * weight_a, b * scale * weight_b
 
 
-@triton.jit(do_not_specialize=["seats", "positions", "pages_stride"])
+@triton.jit(do_not_specialize=["slots", "positions", "pages_stride"])
 def rotate_and_store(
     qkv: Pointer,
     qkv_stride: Scalar,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     pages: Pointer,
     pages_stride: Scalar,
@@ -63,8 +63,8 @@ def rotate_and_store(
     """One row. Its queries are rotated in place."""
     HALF: tl.constexpr = HEAD_DIM // 2
     row = tl.program_id(0).to(tl.int64)
-    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
-    if seat < 0:
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    if slot < 0:
         return
     d = tl.arange(0, DIMS // 2)[None, :]
     cos, sin = _halves(rotary + position.to(tl.int64) * HEAD_DIM + d, d < HALF, HALF)
@@ -80,7 +80,7 @@ def rotate_and_store(
     if norms is not None:
         qa, qb = _normalized(qa, qb, norms + d, d < HALF, epsilon, HALF)
         ka, kb = _normalized(ka, kb, norms + HEAD_DIM + d, d < HALF, epsilon, HALF)
-    page = tl.load(pages + seat * pages_stride + position // PAGE_SIZE)
+    page = tl.load(pages + slot * pages_stride + position // PAGE_SIZE)
     tl.debug_barrier()  # Several threads may read a query that one of them overwrites.
     _store_halves(queries, qa * cos - qb * sin, qb * cos + qa * sin, is_query, HALF)
 
@@ -88,6 +88,8 @@ def rotate_and_store(
     # that is not finite is stored as zero and spoils its key, whose score can be masked.
     finite = (tl.abs(va) < INFINITY) & (tl.abs(vb) < INFINITY)
     ka = tl.where(finite, ka, float("nan"))
-    slot = slot_offset(page, kv_head, position, KV_HEADS, HEAD_DIM) + d
-    _store_halves(keys + slot, ka * cos - kb * sin, kb * cos + ka * sin, is_key, HALF)
-    _store_halves(values + slot, tl.where(finite, va, 0.0), tl.where(finite, vb, 0.0), is_key, HALF)
+    entry = entry_offset(page, kv_head, position, KV_HEADS, HEAD_DIM) + d
+    _store_halves(keys + entry, ka * cos - kb * sin, kb * cos + ka * sin, is_key, HALF)
+    _store_halves(
+        values + entry, tl.where(finite, va, 0.0), tl.where(finite, vb, 0.0), is_key, HALF
+    )

@@ -6,11 +6,11 @@ import triton.language as tl
 from lockstep_generator.kernels.cuda.language import Pointer, Scalar
 
 
-@triton.jit(do_not_specialize=["tokens_stride", "seats", "positions"])
+@triton.jit(do_not_specialize=["tokens_stride", "slots", "positions"])
 def embed(
     tokens: Pointer,
     tokens_stride: Scalar,
-    seats: Pointer,
+    slots: Pointer,
     positions: Pointer,
     table: Pointer,
     table_stride: Scalar,
@@ -23,8 +23,8 @@ def embed(
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
-    token = tl.load(tokens + seat * tokens_stride + position, mask=seat >= 0, other=vocab_size)
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    token = tl.load(tokens + slot * tokens_stride + position, mask=slot >= 0, other=vocab_size)
     column = tl.arange(0, BLOCK)
     source = table + token.to(tl.int64) * table_stride + column
     values = tl.load(source, mask=(column < width) & (token < vocab_size), other=0.0)
@@ -33,7 +33,7 @@ def embed(
         values *= scale
     if learned is not None:
         source = learned + position.to(tl.int64) * width + column
-        values += tl.load(source, mask=(column < width) & (seat >= 0), other=0.0)
+        values += tl.load(source, mask=(column < width) & (slot >= 0), other=0.0)
     tl.store(out + row * out_stride + column, values, mask=column < width)
 
 
@@ -84,10 +84,21 @@ def norm(
     tl.store(target, normed.to(out.dtype.element_ty), mask=inside)
 
 
-@triton.jit(do_not_specialize=["ids", "seats", "positions", "tokens_stride"])
+@triton.jit(do_not_specialize=["ids", "slots", "positions", "tokens_stride"])
 def append(
-    ids: Pointer, seats: Pointer, positions: Pointer, tokens: Pointer, tokens_stride: Scalar
+    ids: Pointer, slots: Pointer, positions: Pointer, tokens: Pointer, tokens_stride: Scalar
 ) -> None:
     row = tl.program_id(0)
-    seat, position = tl.load(seats + row).to(tl.int64), tl.load(positions + row)
-    tl.store(tokens + seat * tokens_stride + position + 1, tl.load(ids + row), mask=seat >= 0)
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    tl.store(tokens + slot * tokens_stride + position + 1, tl.load(ids + row), mask=slot >= 0)
+
+
+@triton.jit(do_not_specialize=["ids", "slots", "positions", "tokens_stride"])
+def next_ids(
+    ids: Pointer, slots: Pointer, positions: Pointer, tokens: Pointer, tokens_stride: Scalar
+) -> None:
+    """A padding row gets id 0, which can be scored."""
+    row = tl.program_id(0)
+    slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
+    following = tokens + slot * tokens_stride + position + 1
+    tl.store(ids + row, tl.load(following, mask=slot >= 0, other=0))

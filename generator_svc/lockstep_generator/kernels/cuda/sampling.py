@@ -7,7 +7,7 @@ from pass to pass, so a barrier follows every pass that writes.
 import triton
 import triton.language as tl
 
-from lockstep_generator.kernels import noise
+from lockstep_generator.data import noise
 from lockstep_generator.kernels.cuda.language import (
     INFINITY,
     Block,
@@ -39,14 +39,14 @@ def _mix32(x: Block) -> Block:
 
 
 @triton.jit
-def _position_key(seat_key: Scalar, history: Pointer, length: Scalar) -> Scalar:
+def _position_key(slot_key: Scalar, history: Pointer, length: Scalar) -> Scalar:
     digests = tl.zeros((_LIST_BLOCK,), tl.uint64)
     for start in range(0, length, _LIST_BLOCK):
         at = start + tl.arange(0, _LIST_BLOCK)
         token = tl.load(history + at, mask=at < length, other=0)
-        hashed = _mix64(seat_key ^ (at.to(tl.uint64) << 32 | token.to(tl.uint64)))
+        hashed = _mix64(slot_key ^ (at.to(tl.uint64) << 32 | token.to(tl.uint64)))
         digests = tl.where(at < length, digests + hashed, digests)
-    return _mix64(seat_key ^ tl.sum(digests))
+    return _mix64(slot_key ^ tl.sum(digests))
 
 
 @triton.jit
@@ -187,7 +187,7 @@ def _choose(
     keep_processed: Scalar,
     BLOCK: tl.constexpr,
 ) -> tuple[Scalar, Scalar]:
-    """The best token down to `level`, the lowest id among equals, and its lead over the next."""
+    """The best token down to `level`, the lowest id among equals, and its margin over the next."""
     best = tl.full((BLOCK,), -INFINITY, tl.float32)
     second, best_ids = best, tl.zeros((BLOCK,), tl.int32)
     for start in range(0, size, BLOCK):
@@ -207,7 +207,7 @@ def _choose(
 
 @triton.jit(
     do_not_specialize=[
-        *("row_seats", "positions", "ids", "lead"),
+        *("row_slots", "positions", "ids", "margins"),
         *("tokens_stride", "bias_stride", "stop_stride", "masks_stride"),
     ]
 )
@@ -215,62 +215,62 @@ def sample(
     logits: Pointer,
     logits_stride: Scalar,
     size: Scalar,
-    row_seats: Pointer,
+    row_slots: Pointer,
     positions: Pointer,
-    seats: tl.tuple,  # `Seats`, with a pointer for each tensor.
+    slots: tl.tuple,  # `Slots`, with a pointer for each tensor.
     tokens_stride: Scalar,
     bias_stride: Scalar,
     stop_stride: Scalar,
     masks_stride: Scalar,
     scratch: Pointer,  # [rows, 2, logits_stride]
     ids: Pointer,
-    lead: Pointer,
+    margins: Pointer,
     BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    seat, length = tl.load(row_seats + row).to(tl.int64), tl.load(positions + row) + 1
-    if seat < 0:
+    slot, length = tl.load(row_slots + row).to(tl.int64), tl.load(positions + row) + 1
+    if slot < 0:
         return
     logits += row * logits_stride
-    z, history = scratch + 2 * row * logits_stride, seats.tokens + seat * tokens_stride
-    bound = tl.load(seats.bound + seat) != 0
+    z, history = scratch + 2 * row * logits_stride, slots.tokens + slot * tokens_stride
+    constrained = tl.load(slots.constrained + slot) != 0
     allowed = (
-        seats.masks + (tl.load(seats.mask_origin + seat) + length - 1).to(tl.int64) * masks_stride
+        slots.masks + (tl.load(slots.mask_origin + slot) + length - 1).to(tl.int64) * masks_stride
     )
     for start in range(0, size, BLOCK):
         tokens = start + tl.arange(0, BLOCK)
-        words = tl.load(allowed + (tokens >> 5), mask=(tokens < size) & bound, other=-1)
+        words = tl.load(allowed + (tokens >> 5), mask=(tokens < size) & constrained, other=-1)
         x = tl.where(
             ((words >> (tokens & 31)) & 1) != 0, load_logits(logits, tokens, size), -INFINITY
         )
         tl.store(z + tokens, x, mask=tokens < size)
     tl.debug_barrier()
 
-    biases = seat * bias_stride
-    count = tl.load(seats.bias_count + seat)
-    _bias(z, size, seats.bias_ids + biases, seats.bias_values + biases, count)
-    if length < tl.load(seats.min_length + seat):
-        _forbid(z, size, seats.stop_ids + seat * stop_stride, tl.load(seats.stop_count + seat))
-    repetition = tl.load(seats.repetition_penalty + seat)
-    frequency = tl.load(seats.frequency_penalty + seat)
-    presence = tl.load(seats.presence_penalty + seat)
+    biases = slot * bias_stride
+    count = tl.load(slots.bias_count + slot)
+    _bias(z, size, slots.bias_ids + biases, slots.bias_values + biases, count)
+    if length < tl.load(slots.min_length + slot):
+        _forbid(z, size, slots.stop_ids + slot * stop_stride, tl.load(slots.stop_count + slot))
+    repetition = tl.load(slots.repetition_penalty + slot)
+    frequency = tl.load(slots.frequency_penalty + slot)
+    presence = tl.load(slots.presence_penalty + slot)
     if (repetition != 1.0) | (frequency != 0.0) | (presence != 0.0):
         seen = (z + logits_stride).to(tl.pointer_type(tl.int32))
-        prompt = tl.load(seats.prompt_length + seat)
+        prompt = tl.load(slots.prompt_length + slot)
         _penalise(z, size, seen, history, length, prompt, repetition, frequency, presence, BLOCK)
 
-    temperature = tl.load(seats.temperature + seat)
-    key = tl.load(seats.noise_key + seat).to(tl.uint64, bitcast=True)
+    temperature = tl.load(slots.temperature + slot)
+    key = tl.load(slots.noise_key + slot).to(tl.uint64, bitcast=True)
     depth = tl.full((), _INFINITY_BITS, tl.int32)
     if temperature > 0:
-        _scale(z, size, temperature, tl.load(seats.min_p + seat), BLOCK)
-        top_k, top_p = tl.load(seats.top_k + seat), tl.load(seats.top_p + seat)
+        _scale(z, size, temperature, tl.load(slots.min_p + slot), BLOCK)
+        top_k, top_p = tl.load(slots.top_k + slot), tl.load(slots.top_p + slot)
         if (top_k > 0) & (top_k < size):
             depth = _cut(z, size, depth, top_k.to(tl.float32), False, BLOCK)
         if top_p < 1:
             depth = _cut(z, size, depth, top_p * _mass(z, size, depth, BLOCK), True, BLOCK)
         key = _position_key(key, history, length)
-    keep = tl.load(seats.keep_processed + seat) != 0
+    keep = tl.load(slots.keep_processed + slot) != 0
     token, margin = _choose(z, size, _level(depth), temperature > 0, key, logits, keep, BLOCK)
     tl.store(ids + row, token)
-    tl.store(lead + row, margin)
+    tl.store(margins + row, margin)

@@ -1,0 +1,1 @@
+"""The plain data that the layers pass to each other. No torch."""

@@ -1,0 +1,1 @@
+"""The generator as a gRPC service, around the engine's thread."""

@@ -1,0 +1,1 @@
+"""From settings to an engine that is loaded, tested and warm."""

@@ -1,0 +1,1 @@
+"""What the three services share: listening, access, signals, start-up and limits."""

@@ -1,0 +1,1 @@
+"""The Generate and Detokenize calls behind each choice."""

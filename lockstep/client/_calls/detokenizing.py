@@ -1,0 +1,122 @@
+"""One sequence's text, from as many Detokenize calls as it takes.
+
+What a tokenizer releases depends only on the rows it was sent, so a new call is brought to the old
+one's state, held-back text included, by sending them again and discarding the answers.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+
+from lockstep.client._calls.generating import Arrivals, Generating
+from lockstep.client._replicas.failover import Failover
+from lockstep.client._replicas.pool import Pool
+from lockstep.client._replicas.replica import Tokenizer
+from lockstep.errors import LockstepError
+from lockstep.v1 import generator_pb2
+from lockstep.v1 import tokenizer_pb2 as pb
+
+_REPLAYED_ROWS_A_MESSAGE = 512
+
+
+class Detokenizing:
+    """Every request has exactly one response."""
+
+    _tokenizer: Tokenizer
+
+    def __init__(
+        self,
+        tokenizers: Pool[Tokenizer],
+        opening: pb.DetokenizeRequest,
+        source: Generating,
+        request_id: str,
+    ) -> None:
+        self._failover = Failover(tokenizers, opening.open.fingerprint, request_id)
+        self._opening = opening
+        self._source = source
+        self._call: Any = None
+        # What has been answered: prompt rows, generated tokens whose pieces have come, and those
+        # whose pieces the tokenizer still holds back.
+        self._prompt_rows = len(opening.prompt_rows)
+        self._released = 0
+        self._held = deque[generator_pb2.Token]()
+
+    async def open(self) -> pb.DetokenizeResponse:
+        """Raises a refusal."""
+        return await self._failover.run(self._open_on)
+
+    async def advance(self) -> tuple[Arrivals, pb.DetokenizeResponse, list[generator_pb2.Token]]:
+        """Send on what has arrived. Also returns the generator's token for each piece."""
+        arrivals = None
+        while True:
+            try:
+                async with self._tokenizer.turns:
+                    arrivals = arrivals or self._source.take()
+                    response = await self._exchange(_rows(arrivals))
+                break
+            except LockstepError as error:
+                await self._failover.survive(self._tokenizer, error)
+                await self.open()
+        self._prompt_rows += len(arrivals.prompt_tokens)
+        self._held += arrivals.tokens
+        self._released += (count := len(response.pieces))
+        return arrivals, response, [self._held.popleft() for _ in range(count)]
+
+    def cancel(self) -> None:
+        if self._call is not None:
+            self._call.cancel()
+
+    async def _open_on(self, tokenizer: Tokenizer) -> pb.DetokenizeResponse:
+        self.cancel()
+        self._tokenizer, self._call = tokenizer, tokenizer.start(tokenizer.stub.Detokenize)
+        opening = asyncio.create_task(self._exchange(self._opening))
+        # gRPC never wakes a first write whose call is cancelled before its headers have gone.
+        self._call.add_done_callback(lambda call: call.cancelled() and opening.cancel())
+        with tokenizer.calling():
+            opened = await opening
+        for request in self._replay():
+            await self._exchange(request)
+        self._failover.accepted(tokenizer)
+        return opened
+
+    def _replay(self) -> Iterator[pb.DetokenizeRequest]:
+        """Only a piece that is still to come needs its alternatives."""
+        rows = [pb.Row(id=each) for each in self._source.output_ids[: self._released]]
+        rows += [pb.Row(id=token.id, top_ids=token.top_ids) for token in self._held]
+        name = "rows"
+        if not rows:  # Else no more of the prompt's pieces will be asked for.
+            ids = self._opening.open.prompt_ids[len(self._opening.prompt_rows) : self._prompt_rows]
+            name, rows = "prompt_rows", [pb.Row(id=each) for each in ids]
+        for start in range(0, len(rows), _REPLAYED_ROWS_A_MESSAGE):
+            request = pb.DetokenizeRequest()
+            getattr(request, name).extend(rows[start : start + _REPLAYED_ROWS_A_MESSAGE])
+            yield request
+
+    async def _exchange(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        with self._tokenizer.calling():
+            try:
+                await self._call.write(request)
+            except (asyncio.InvalidStateError, grpc.aio.AioRpcError) as error:
+                # A refusal answers a request, so a call that ends between two has lost its server.
+                raise self._tokenizer.unavailable() from error
+            response = await self._call.read()
+        if not isinstance(response, pb.DetokenizeResponse):
+            raise self._tokenizer.unavailable()
+        return response
+
+
+def _rows(arrivals: Arrivals) -> pb.DetokenizeRequest:
+    request = pb.DetokenizeRequest()
+    for token in arrivals.prompt_tokens:
+        request.prompt_rows.add(id=token.id, top_ids=token.top_ids[:])
+    add_row = request.rows.add
+    for token in arrivals.tokens:
+        add_row(id=token.id, top_ids=token.top_ids[:])
+    if arrivals.finish == generator_pb2.FINISH_REASON_LENGTH:
+        request.ending = pb.ENDING_LENGTH
+    elif arrivals.finish:
+        request.ending = pb.ENDING_STOP_TOKEN
+    return request

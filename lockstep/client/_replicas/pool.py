@@ -1,0 +1,114 @@
+"""All the replicas of one service, kept up to date in the background."""
+
+import asyncio
+from collections.abc import Container, Sequence
+from typing import Any, Generic, TypeVar
+
+from lockstep._service.access import trusted_roots
+from lockstep.client._replicas import discovery
+from lockstep.client._replicas.replica import CLOSED, Replica
+from lockstep.client._replicas.routing import Prefix, Router
+from lockstep.errors import LockstepError, MismatchError, UnavailableError
+from lockstep.settings import Settings
+
+R = TypeVar("R", bound=Replica[Any])
+
+_CHECK_SECONDS = 0.5
+_RESOLVE_SECONDS = 2.0
+
+
+class Pool(Generic[R]):
+    def __init__(self, kind: type[R], addresses: str | Sequence[str], settings: Settings) -> None:
+        self.service = kind.service
+        self.settings = settings
+        self.replicas: dict[str, R] = {}
+        self.resumes = 0
+        self.closed = False
+        self._kind = kind
+        self._names = discovery.address_list(addresses)
+        self._roots = trusted_roots(settings.tls_ca) if settings.tls_ca else None
+        self._unlisted: set[R] = set()  # Gone from DNS, but with calls to finish.
+        self._router = Router()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._unresolved = set(self._names)  # Not yet asked for at all.
+        self._resolved = asyncio.Event()
+
+    def choose(
+        self, fingerprint: str = "", prefix: Prefix | None = None, besides: Container[R] = ()
+    ) -> R | None:
+        """By what is known now. An empty fingerprint stands for any."""
+        able = [each for each in self._able(fingerprint) if each not in besides]
+        if len(self.replicas) == 1 or not able:
+            return able[0] if able else None
+        return self._router.choose([each for each in able if not each.slow] or able, prefix)
+
+    async def look_for(self, fingerprint: str) -> None:
+        """Check the replicas now, until one can serve or all have answered."""
+        await self.start()
+        for _ in range(2):  # The first round may join checks from before a replica came up.
+            checks = {each.check() for each in self.replicas.values() if not each.hung}
+            while checks and not self._able(fingerprint):
+                _, checks = await asyncio.wait(checks, return_when=asyncio.FIRST_COMPLETED)
+            if self._able(fingerprint):
+                return
+
+    def trouble(self) -> LockstepError:
+        """Why `choose` found none."""
+        if self.closed:
+            return UnavailableError(CLOSED)
+        if self._able(""):
+            return MismatchError(
+                f"The {self.service}'s fingerprint has changed since the request began."
+            )
+        troubles = [each.trouble or each.unavailable() for each in self.replicas.values()]
+        if not troubles:
+            return UnavailableError(f"The {self.service} at {self._names[0]} has no address.")
+        # Any other kind, such as a refused key, says more. Each caller raises its own copy.
+        first = min(troubles, key=lambda each: isinstance(each, UnavailableError))
+        return type(first)(first.message)
+
+    async def start(self) -> None:
+        """Returns once each name has been looked up."""
+        if not self._tasks and not self.closed:
+            self._tasks = [asyncio.create_task(self._follow(name)) for name in self._names]
+            self._tasks.append(asyncio.create_task(self._watch()))
+        await self._resolved.wait()
+
+    async def close(self) -> None:
+        self.closed = True
+        self._resolved.set()
+        for task in self._tasks:
+            task.cancel()
+        for replica in [*self.replicas.values(), *self._unlisted]:
+            await replica.close()
+
+    def _able(self, fingerprint: str) -> list[R]:
+        usable = (each for each in self.replicas.values() if each.usable)
+        return [each for each in usable if fingerprint in ("", each.info.fingerprint)]
+
+    async def _follow(self, name: str) -> None:
+        while True:
+            # While a name does not resolve, its last replicas stay: DNS may be what has failed.
+            if addresses := await discovery.resolve(name):
+                for replica in list(self.replicas.values()):
+                    if replica.name == name and replica.address not in addresses:
+                        self._unlisted.add(self.replicas.pop(replica.address))
+                for address in addresses:
+                    if address not in self.replicas:
+                        replica = self._kind(address, name, self.settings, self._roots)
+                        self.replicas[address] = replica
+            self._unresolved.discard(name)
+            if not self._unresolved:
+                self._resolved.set()
+            if addresses == [name]:
+                return
+            await asyncio.sleep(_RESOLVE_SECONDS)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_SECONDS)
+            for replica in [each for each in self._unlisted if not each.calls]:
+                self._unlisted.remove(replica)
+                await replica.close()
+            for replica in [*self.replicas.values(), *self._unlisted]:
+                replica.check()

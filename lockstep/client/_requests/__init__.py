@@ -1,0 +1,1 @@
+"""Checks what a caller passes in, and writes it as protobuf messages."""

@@ -1,0 +1,153 @@
+"""Turns a caller's prompts and options into protobuf messages."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+from google.protobuf.message import Message as ProtobufMessage
+
+from lockstep.client._requests import checks, constraints
+from lockstep.client._requests.chats import chat_message
+from lockstep.client.inputs import Chat, Options, Prompt
+from lockstep.errors import InvalidRequestError
+from lockstep.v1 import generator_pb2, tokenizer_pb2
+
+# JavaScript reads JSON numbers as doubles, and could not replay a wider seed.
+_SEED_BITS = 53
+_LONGEST_TIMEOUT = 10**6
+
+
+@dataclass(frozen=True)
+class Template:
+    """What all the sequences of a request share: its messages, less the prompt."""
+
+    generate: generator_pb2.GenerateRequest
+    open: tokenizer_pb2.Open
+    n: int
+    add_special_tokens: bool | None
+    timeout: float | None
+    constraint_option: str | None
+    """The option that `generate.constraint` came from."""
+
+
+def template(options: Options) -> Template:
+    if unknown := sorted(options.keys() - _CHECKS.keys()):
+        raise TypeError(f"There is no option {unknown[0]!r}.")
+    given = {name: _CHECKS[name](name, it) for name, it in options.items() if it is not None}
+    given.setdefault("seed", secrets.randbits(_SEED_BITS))
+    given.setdefault("request_id", secrets.token_hex(16))
+    binding = [it for it in ("response_format", "structured_outputs") if given.get(it) is not None]
+    if len(binding) > 1:
+        raise InvalidRequestError(f"{binding[1]} cannot go with {binding[0]}.", binding[1])
+    if binding:
+        given["constraint"] = given[binding[0]]
+
+    def fields_of(message: type[ProtobufMessage]) -> dict[str, Any]:
+        """An option goes to each message that has a field of its name."""
+        return {name: given[name] for name in message.DESCRIPTOR.fields_by_name if name in given}
+
+    return Template(
+        generator_pb2.GenerateRequest(
+            sampling=generator_pb2.Sampling(**fields_of(generator_pb2.Sampling)),
+            **fields_of(generator_pb2.GenerateRequest),
+        ),
+        tokenizer_pb2.Open(**fields_of(tokenizer_pb2.Open)),
+        given.get("n", 1),
+        given.get("add_special_tokens"),
+        given.get("timeout"),
+        binding[0] if binding else None,
+    )
+
+
+def prompt_list(prompt: Prompt | Sequence[Prompt]) -> list[str | Chat | list[int]]:
+    """One prompt or several, as a list."""
+    if isinstance(prompt, str | Chat):
+        return [prompt]
+    if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
+        raise checks.refusal("prompt", "a string, a Chat, token ids or a list of these", prompt)
+    items: list[object] = list(prompt)
+    if items and isinstance(items[0], Mapping):
+        raise InvalidRequestError("prompt holds a message: pass Chat(messages).", "prompt")
+    if not items or not isinstance(items[0], Chat | Iterable):
+        return [checks.token_ids("prompt", items)]
+    return [it if isinstance(it, str | Chat) else checks.token_ids("prompt", it) for it in items]
+
+
+def encode_request(
+    prompt: str | Chat, add_special_tokens: bool | None, return_token_names: bool
+) -> tokenizer_pb2.EncodeRequest:
+    request = tokenizer_pb2.EncodeRequest(
+        add_special_tokens=add_special_tokens, return_token_names=return_token_names
+    )
+    if isinstance(prompt, Chat):
+        request.chat.CopyFrom(chat_message(prompt))
+    else:
+        request.text = checks.text("prompt", prompt)
+    return request
+
+
+def _top_k(param: str, value: object) -> int:
+    return max(checks.integer(param, value, low=-1), 0)
+
+
+def _timeout(param: str, value: object) -> float:
+    if not 0 < (seconds := checks.number(param, value)) <= _LONGEST_TIMEOUT:
+        raise checks.refusal(param, f"above 0 and at most {_LONGEST_TIMEOUT}", value)
+    return seconds
+
+
+def _logit_bias(param: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise checks.refusal(param, "a mapping from token ids to numbers", value)
+    biases = [checks.number(param, bias) for bias in value.values()]
+    return dict(zip(checks.token_ids(param, value), biases, strict=True))
+
+
+def _stop(param: str, value: object) -> list[str]:
+    if isinstance(value, str) or not isinstance(value, Iterable):
+        value = [value]
+    return [checks.text(param, each) for each in value]
+
+
+def _logprobs_mode(param: str, value: object) -> int:
+    if value not in ("raw", "processed"):
+        raise checks.refusal(param, "'raw' or 'processed'", value)
+    return generator_pb2.LogprobsMode.Value("LOGPROBS_MODE_" + value.upper())
+
+
+_CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
+    {
+        "n": partial(checks.integer, low=1),
+        "seed": partial(checks.integer, low=-(2**63), high=2**63 - 1),
+        "temperature": checks.number,
+        "top_k": _top_k,
+        "top_p": checks.number,
+        "min_p": checks.number,
+        "repetition_penalty": checks.number,
+        "frequency_penalty": checks.number,
+        "presence_penalty": checks.number,
+        "logit_bias": _logit_bias,
+        "max_tokens": checks.integer,
+        "min_tokens": checks.integer,
+        "ignore_eos": checks.switch,
+        "stop": _stop,
+        "stop_token_ids": checks.token_ids,
+        "include_stop_str_in_output": checks.switch,
+        "response_format": constraints.response_format,
+        "structured_outputs": constraints.structured_outputs,
+        "logprobs": checks.integer,
+        "prompt_logprobs": checks.integer,
+        "logprobs_mode": _logprobs_mode,
+        "echo": checks.switch,
+        "add_special_tokens": checks.switch,
+        "skip_special_tokens": checks.switch,
+        "speculate": checks.switch,
+        "priority": partial(checks.integer, low=-(2**63), high=2**63 - 1),
+        "cache_salt": checks.text,
+        "request_id": checks.text,
+        "timeout": _timeout,
+    }
+)
