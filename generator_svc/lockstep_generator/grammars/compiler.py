@@ -5,14 +5,16 @@ import json
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-
-from llguidance import LLMatcher, LLTokenizer
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from lockstep._service.limits import over_limit
 from lockstep.errors import InvalidRequestError
 from lockstep_generator.data.request import Constraint, Request
 from lockstep_generator.grammars.grammar import Grammar, refusal
-from lockstep_generator.grammars.trial import new_matcher, tried_definition
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
 
 _KEPT_CONSTRAINTS = 32
 
@@ -22,7 +24,7 @@ class _Outcome:
     """Of compiling one constraint, which all who ask for it meanwhile wait for."""
 
     lock: threading.Lock = field(default_factory=threading.Lock)
-    start: LLMatcher | None = None  # Only ever copied, so no request leaves a trace in it.
+    start: "LLMatcher | None" = None  # Only ever copied, so no request leaves a trace in it.
     problem: str = ""
 
 
@@ -64,17 +66,32 @@ class GrammarCompiler:
             words = over_limit(found, "max_constraint_bytes", self._most_bytes)
             raise InvalidRequestError(words, "constraint")
 
-    def _start_of(self, constraint: Constraint) -> LLMatcher:
+    def _start_of(self, constraint: Constraint) -> "LLMatcher":
+        if find_spec("llguidance") is None:
+            raise ValueError("the generator was installed without llguidance")
+        from lockstep_generator.grammars.trial import new_matcher, tried_definition
+
         with self._lock:
             tokenizer, named = self._vocabulary
         return new_matcher(tokenizer, tried_definition(constraint, tokenizer.vocab_size, named))
 
     @functools.cached_property
-    def _vocabulary(self) -> tuple[LLTokenizer, dict[int, str]]:
+    def _vocabulary(self) -> tuple["LLTokenizer", dict[int, str]]:
         """With its added tokens. Built on first use, as most generators never need it."""
+        from llguidance import LLTokenizer
+
         if self._tokenizer_json is None or not self._end_ids:
             raise ValueError("the model has no tokenizer.json, or no end token")
         whole = json.loads(self._tokenizer_json) | {"padding": None, "truncation": None}
         named = {token["id"]: token["content"] for token in whole.get("added_tokens") or ()}
         size = max(self._vocab_size, max(named, default=0) + 1)
         return LLTokenizer(json.dumps(whole), size, self._end_ids), named
+
+
+def llguidance_version() -> str:
+    """For the fingerprint, since masks change bits. Empty where it is not installed."""
+    if find_spec("llguidance") is None:
+        return ""
+    from llguidance import get_version
+
+    return get_version()

@@ -2,10 +2,12 @@
 
 import time
 from collections.abc import Sequence
-
-from llguidance import LLMatcher
+from typing import TYPE_CHECKING
 
 from lockstep.errors import InvalidRequestError
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # Masks are made in the engine's thread, so a sequence with slower ones makes none for guesses.
 _SLOW_MASK_SECONDS = 0.01
@@ -20,7 +22,7 @@ def refusal(problem: str) -> InvalidRequestError:
 
 
 class Grammar:
-    def __init__(self, start: LLMatcher, mask_bytes: int) -> None:
+    def __init__(self, start: "LLMatcher", mask_bytes: int) -> None:
         self._start, self._matcher, self._mask_bytes = start, start.deep_copy(), mask_bytes
         self._output: list[int] = []
         self._guesses: list[int] = []
