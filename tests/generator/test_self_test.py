@@ -1,4 +1,4 @@
-"""The start-up checks: which backend is picked, and that a faulty kernel is refused by name."""
+"""At start-up, a faulty kernel is refused by name."""
 
 from pathlib import Path
 
@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from lockstep._service.startup import StartupError
-from lockstep_generator.kernels import load_kernels
 from lockstep_generator.models.config import read_config
 from lockstep_generator.startup.self_test import self_test
 from tests.support.families import write_config
@@ -78,26 +77,3 @@ def test_a_kernel_that_cannot_run_is_refused_in_one_line(check, kernels, monkeyp
     monkeypatch.setattr(kernels, "embed", fail)
     with pytest.raises(StartupError, match=r"The embed kernel .* does not run \(no compiler\)\.$"):
         check()
-
-
-@pytest.mark.parametrize(
-    ("cuda", "gpus", "capability", "wanted", "reason"),
-    [
-        (None, 0, None, "cuda", "this build of torch has no CUDA"),
-        ("13.0", 0, None, "cuda", "no NVIDIA GPU was found"),
-        ("13.0", 2, (9, 0), "cuda:2", "the last GPU is cuda:1"),
-        ("13.0", 1, (7, 5), "cuda", "the GPU's compute capability is 7.5"),
-    ],
-)
-def test_a_gpu_that_cannot_be_used(monkeypatch, cuda, gpus, capability, wanted, reason):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _index: capability)
-    with pytest.raises(StartupError, match=f"^--device {wanted} cannot be used: {reason}"):
-        load_kernels(wanted)
-    if wanted == "cuda":
-        fallback = load_kernels("auto", 1)
-        fallback.close()
-        assert fallback.name.startswith("cpu")

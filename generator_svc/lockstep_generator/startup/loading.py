@@ -6,7 +6,6 @@ import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import llguidance
 from tqdm import tqdm
 
 from lockstep._service.hub import fetch, vocabulary_hash
@@ -104,6 +103,15 @@ def _fingerprint(decoder: Decoder, weights: Checkpoint) -> str:
     """Of what changes bits, and of nothing else: no draft, limit or thread count."""
     kernels, config = decoder.kernels, replace(decoder.config, context_length=0)
     dtypes = decoder.dtype, kernels.cache_dtype(decoder.dtype)
-    versions = NUMERICS_VERSION, kernels.name, llguidance.get_version()
+    versions = NUMERICS_VERSION, kernels.name, _llguidance_version()
     parts = versions, dtypes, tuple(vars(config).values()), weights.digest
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def _llguidance_version() -> str | None:
+    """It decides what a grammar allows. Without it, a generator serves all but constraints."""
+    try:
+        import llguidance
+    except ImportError:
+        return None
+    return llguidance.get_version()
