@@ -180,6 +180,8 @@ class GenerationBody(Body):
 
     speculate: bool | None = None
     """False turns speculation off, which changes only the speed."""
+    priority: Integer | None = None
+    """Lower runs sooner, which changes only the speed. Unset: 0."""
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     """Requests share cached prefixes only when their salts are equal."""
     stream: bool = False

@@ -76,6 +76,13 @@ def test_sampling_fields_reach_the_generator(gateway, generator):
     assert (reply["seed"], reply["id"]) == (2**63 - 1, request.request_id)
 
 
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_priority_reaches_the_generator(gateway, generator, path):
+    for priority in (-3, None, 2.0):
+        gateway.reply(path, **BASES[path], max_tokens=1, priority=priority)
+    assert [request.priority for request in generator.requests] == [-3, 0, 2]
+
+
 def test_a_reply_replays_from_its_seed_and_choice_0_ignores_n(gateway):
     first = gateway.reply(COMPLETIONS, prompt="Hi")
     again = gateway.reply(COMPLETIONS, prompt="Hi", seed=first["seed"], n=3)
@@ -130,6 +137,8 @@ def user_says(content):
         (COMPLETIONS, {"max_tokens": 2.5}, "max_tokens", "must be an integer, not 2.5"),
         (COMPLETIONS, {"max_tokens": "5"}, "max_tokens", "must be an integer, not '5'"),
         (COMPLETIONS, {"max_tokens": -1}, "max_tokens", "not -1"),
+        (CHAT, {"priority": "high"}, "priority", "must be an integer, not 'high'"),
+        (CHAT, {"priority": 2**63}, "priority", "to 9223372036854775807"),
         (COMPLETIONS, {"n": 0}, "n", "from 1"),
         (COMPLETIONS, {"logprobs": True}, "logprobs", "must be an integer"),
         (COMPLETIONS, {"logprobs": 21, "echo": True}, "logprobs", "(--max-logprobs)"),
