@@ -17,6 +17,12 @@ from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, 
 
 def mend(patch):
     cast, launch = InterpreterBuilder.cast_impl, interpreter.GridExecutor.__call__
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_for_any_numpy(tensor, scope):
+        """Triton 3.6 calls `int` on a scalar's array of one element, which NumPy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     def cast_to_nearest(self, source, wanted):
         """The interpreter's own cast to bfloat16 truncates."""
@@ -40,6 +46,7 @@ def mend(patch):
     builder = interpreter.interpreter_builder
     patch.setattr(InterpreterBuilder, "create_dot", _dot)
     patch.setattr(InterpreterBuilder, "cast_impl", cast_to_nearest)
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_for_any_numpy)
     # These three save most of its time. It computes its overflow checks only to ignore them.
     patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     patch.setattr(interpreter.GridExecutor, "__call__", launch_quietly)
