@@ -16,13 +16,26 @@ KWARGS = "chat_template_kwargs"
 
 
 @dataclass(frozen=True)
+class Function:
+    """A tool that the reply may call."""
+
+    #: Its position in the request's `tools`.
+    index: int
+    name: str
+    parameters: dict[str, Any]
+    strict: bool
+
+
+@dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
     add_generation_prompt: bool
     continue_final_message: bool
     kwargs: dict[str, Any]
-    #: Empty where none may be called.
+    #: What the template is shown. Empty where `tool_choice` is none.
     tools: list[dict[str, Any]]
+    #: Those that `tool_choice` allows.
+    functions: list[Function]
     must_call: bool
     tool_name: str
     parallel_tool_calls: bool
@@ -35,13 +48,21 @@ def read_chat(chat: pb.Chat, max_depth: int) -> Chat:
         prompts = chat.add_generation_prompt
     tools = [_tool(f"tools[{at}].function", it, max_depth) for at, it in enumerate(chat.tools)]
     _check_choice(chat)
+    if chat.tool_choice == pb.TOOL_CHOICE_NONE:
+        tools = []
+    functions = [
+        Function(at, sent.name, tool["function"]["parameters"], sent.strict)
+        for at, (sent, tool) in enumerate(zip(chat.tools, tools, strict=False))
+        if chat.tool_name in ("", sent.name)
+    ]
     schema = chat.answer_schema_json
     return Chat(
         messages=[_message(at, it, max_depth) for at, it in enumerate(chat.messages)],
         add_generation_prompt=prompts,
         continue_final_message=chat.continue_final_message,
         kwargs=_object(KWARGS, chat.chat_template_kwargs_json, max_depth),
-        tools=[] if chat.tool_choice == pb.TOOL_CHOICE_NONE else tools,
+        tools=tools,
+        functions=functions,
         must_call=chat.tool_choice == pb.TOOL_CHOICE_REQUIRED,
         tool_name=chat.tool_name,
         parallel_tool_calls=chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
