@@ -1,3 +1,4 @@
+import codecs
 import json
 
 import httpx
@@ -52,6 +53,8 @@ def test_the_vocabulary_hash_follows_the_ids_and_not_the_layout(tmp_path):
     write_byte_level_tokenizer(tmp_path)
     first, path = hub.vocabulary_hash(tmp_path), tmp_path / "tokenizer.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()), sort_keys=True))
+    assert hub.vocabulary_hash(tmp_path) == first
+    path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     assert hub.vocabulary_hash(tmp_path) == first
     write_sentencepiece_tokenizer(tmp_path)
     assert hub.vocabulary_hash(tmp_path) not in ("", first)

@@ -28,6 +28,7 @@ DESCRIPTION_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
 )
 
 
@@ -60,9 +61,10 @@ def vocabulary_hash(folder: Path) -> str:
     if not path.is_file():
         return ""
     try:
-        vocabulary = Tokenizer.from_file(str(path)).get_vocab(with_added_tokens=True)
+        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise StartupError(f"{path} cannot be read ({first_line(error)}).") from error
+    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
     return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:16]
 
 
