@@ -1,21 +1,23 @@
 """Compiles kernels for this CPU, once for each set of argument types, and keeps them on disk."""
 
-import atexit
 import ctypes
 import functools
 import hashlib
-import os
+import logging
 import platform
-import shutil
-import tempfile
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from lockstep._service.startup import StartupError
+from lockstep_generator.kernels.cpu.disk_cache import cache_folder, unpacked
+
+logger = logging.getLogger(__name__)
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -49,12 +51,17 @@ def plain(function: F) -> F:
 @functools.cache
 def compile_function(function: Callable[..., None], arguments: tuple[Any, ...]) -> Any:
     """`function` as native code, at `.address`."""
-    before = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = str(_cache_folder())
-    try:
-        return numba.cfunc(numba.void(*arguments), cache=True, **_OPTIONS)(function)
-    finally:
-        numba.config.CACHE_DIR = before
+    signature, before = numba.void(*arguments), numba.config.CACHE_DIR
+    with global_compiler_lock:  # CACHE_DIR is shared by all threads.
+        try:
+            with unpacked(_cache_entry(function, arguments)) as folder:
+                numba.config.CACHE_DIR = str(folder)
+                return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except OSError as error:  # A read-only or full disk.
+            logger.debug("%s cannot be cached (%s)", function.__name__, error)
+            return numba.cfunc(signature, **_OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = before
 
 
 def callable_without_gil(
@@ -65,17 +72,8 @@ def callable_without_gil(
     return prototype(compile_function(function, arguments).address)
 
 
-@functools.cache
-def _cache_folder() -> Path:
-    """Named after all kernel sources, since Numba misses a change to a file that one calls into."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
-    root = os.environ.get("NUMBA_CACHE_DIR") or os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    folder = Path(root).expanduser() / "lockstep" / f"kernels-{digest}"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError:
-        folder = Path(tempfile.mkdtemp(prefix="lockstep-kernels-"))
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return folder
+def _cache_entry(function: Callable[..., None], arguments: tuple[Any, ...]) -> Path:
+    """Machines and installs that share a home folder each get entries of their own."""
+    build = sys.version, numba.__version__, cpu_target.target_context.codegen().magic_tuple()
+    key = repr((build, function.__code__.co_filename, [str(kind) for kind in arguments]))
+    return cache_folder() / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:16]}"
