@@ -151,11 +151,12 @@ class TokenizerServiceGetInfoResponse(_message.Message):
     model: _builtins.str
     """The hub name or folder that the tokenizer was loaded from."""
     fingerprint: _builtins.str
-    """Hashes all that decides ids and text on this side: the tokenizer and the chat template."""
+    """Hashes all that decides ids and text on this side: the tokenizer and the chat templates."""
     vocabulary_hash: _builtins.str
     """Equals the generator's for the same vocabulary."""
     vocab_size: _builtins.int
     chat_template: _builtins.str
+    """The default one, where the model has several."""
     tokenizer_class: _builtins.str
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -191,6 +192,8 @@ class EncodeRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_NAMES_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """The text of a special token is that token."""
     add_special_tokens: _builtins.bool
@@ -199,6 +202,12 @@ class EncodeRequest(_message.Message):
     """Also return each id's entry in the vocabulary."""
     fingerprint: _builtins.str
     """If given, a tokenizer with another fingerprint refuses with FAILED_PRECONDITION."""
+    max_model_len: _builtins.int
+    """If not 0, a long text that comes to more tokens than this is refused as soon as that is
+    certain, and the rest is not encoded. A short one is encoded whole, whatever it comes to.
+    """
+    request_id: _builtins.str
+    """Calls with the same request_id count as one request when the threads are shared out."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """The text of a special token inside a message stays text."""
@@ -211,10 +220,12 @@ class EncodeRequest(_message.Message):
         add_special_tokens: _builtins.bool | None = ...,
         return_token_names: _builtins.bool = ...,
         fingerprint: _builtins.str = ...,
+        max_model_len: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "text", b"text"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "fingerprint", b"fingerprint", "input", b"input", "return_token_names", b"return_token_names", "text", b"text"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "fingerprint", b"fingerprint", "input", b"input", "max_model_len", b"max_model_len", "request_id", b"request_id", "return_token_names", b"return_token_names", "text", b"text"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -240,6 +251,7 @@ class Chat(_message.Message):
     TOOL_NAME_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
     ANSWER_SCHEMA_JSON_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOOLS_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
     """Unset: true, unless continue_final_message is."""
     continue_final_message: _builtins.bool
@@ -251,13 +263,17 @@ class Chat(_message.Message):
     parallel_tool_calls: _builtins.bool
     """Unset: true."""
     answer_schema_json: _builtins.str
-    """The JSON Schema that will bind the answer, if any, so that `EncodeResponse.grammar` can leave
+    """The JSON Schema that will constrain the answer, if any, so that `EncodeResponse.grammar` can leave
     room for reasoning and calls.
     """
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
     @_builtins.property
     def tools(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tool]: ...
+    @_builtins.property
+    def allowed_tools(self) -> Global___AllowedTools:
+        """If set, the model is shown every tool but may call only these."""
+
     def __init__(
         self,
         *,
@@ -270,10 +286,11 @@ class Chat(_message.Message):
         tool_name: _builtins.str = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
         answer_schema_json: _builtins.str = ...,
+        allowed_tools: Global___AllowedTools | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "allowed_tools", b"allowed_tools", "parallel_tool_calls", b"parallel_tool_calls"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "answer_schema_json", b"answer_schema_json", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_parallel_tool_calls", b"_parallel_tool_calls", "add_generation_prompt", b"add_generation_prompt", "allowed_tools", b"allowed_tools", "answer_schema_json", b"answer_schema_json", "chat_template_kwargs_json", b"chat_template_kwargs_json", "continue_final_message", b"continue_final_message", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -287,6 +304,26 @@ class Chat(_message.Message):
 Global___Chat: _TypeAlias = Chat  # noqa: Y015
 
 @_typing.final
+class AllowedTools(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AllowedTools: _TypeAlias = AllowedTools  # noqa: Y015
+
+@_typing.final
 class Tool(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -294,12 +331,15 @@ class Tool(_message.Message):
     DESCRIPTION_FIELD_NUMBER: _builtins.int
     PARAMETERS_JSON_FIELD_NUMBER: _builtins.int
     STRICT_FIELD_NUMBER: _builtins.int
+    LAYOUT_JSON_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     description: _builtins.str
     parameters_json: _builtins.str
     """A JSON Schema of an object; empty for no parameters."""
     strict: _builtins.bool
-    """Bind calls by a grammar also where the model may choose to make none."""
+    """Constrain calls by a grammar also where the model may choose to make none."""
+    layout_json: _builtins.str
+    """Optional, as in `ChatMessage`: {"type": "function", "function": {"name": null, ...}}."""
     def __init__(
         self,
         *,
@@ -307,10 +347,11 @@ class Tool(_message.Message):
         description: _builtins.str = ...,
         parameters_json: _builtins.str = ...,
         strict: _builtins.bool = ...,
+        layout_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["description", b"description", "layout_json", b"layout_json", "name", b"name", "parameters_json", b"parameters_json", "strict", b"strict"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -326,12 +367,18 @@ class ChatMessage(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: _builtins.int
     REASONING_CONTENT_FIELD_NUMBER: _builtins.int
+    LAYOUT_JSON_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     content: _builtins.str
     name: _builtins.str
     tool_call_id: _builtins.str
     """In a tool's message: the call that it answers."""
     reasoning_content: _builtins.str
+    layout_json: _builtins.str
+    """Optional: the JSON object that the template is to see, which gives the order of the keys and
+    those that have no field here. A key that has a field takes its value from that, so it may hold
+    null: {"content": null, "role": null, "weight": 0}.
+    """
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
     def __init__(
@@ -343,10 +390,11 @@ class ChatMessage(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         tool_call_id: _builtins.str | None = ...,
         reasoning_content: _builtins.str | None = ...,
+        layout_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning_content", b"_reasoning_content", "_tool_call_id", b"_tool_call_id", "name", b"name", "reasoning_content", b"reasoning_content", "tool_call_id", b"tool_call_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning_content", b"_reasoning_content", "_tool_call_id", b"_tool_call_id", "content", b"content", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_name", b"_name", "_reasoning_content", b"_reasoning_content", "_tool_call_id", b"_tool_call_id", "content", b"content", "layout_json", b"layout_json", "name", b"name", "reasoning_content", b"reasoning_content", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__name: _TypeAlias = _typing.Literal["name"]  # noqa: Y015
     _WhichOneofArgType__name: _TypeAlias = _typing.Literal["_name", b"_name"]  # noqa: Y015
@@ -373,12 +421,15 @@ class ToolCall(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ARGUMENTS_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
+    LAYOUT_JSON_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     arguments: _builtins.str
-    """The text of a JSON object."""
+    """The text of a JSON object, unless the call was cut off or is malformed."""
     index: _builtins.int
     """In a `MessageDelta`: its position among the reply's calls."""
+    layout_json: _builtins.str
+    """In a `ChatMessage`, optional, and as there: {"id": null, "function": {"name": null, ...}}."""
     def __init__(
         self,
         *,
@@ -386,10 +437,11 @@ class ToolCall(_message.Message):
         name: _builtins.str = ...,
         arguments: _builtins.str = ...,
         index: _builtins.int = ...,
+        layout_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "layout_json", b"layout_json", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -574,6 +626,7 @@ class Open(_message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     READING_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     prompt_text: _builtins.str
     """The prompt as sent, with the offsets from `Encode`. Unset for a prompt of ids."""
     echo: _builtins.bool
@@ -585,12 +638,16 @@ class Open(_message.Message):
     """Applies to generated tokens. Unset: true."""
     fingerprint: _builtins.str
     """As in `EncodeRequest`."""
+    request_id: _builtins.str
+    """As in `EncodeRequest`."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def prompt_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """One that is or spans the text of a special token matches even where that is skipped."""
+
     @_builtins.property
     def reading(self) -> Global___Reading:
         """From `Encode`. If set, every response has a `delta`."""
@@ -608,10 +665,11 @@ class Open(_message.Message):
         skip_special_tokens: _builtins.bool | None = ...,
         fingerprint: _builtins.str = ...,
         reading: Global___Reading | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "prompt_text", b"prompt_text", "reading", b"reading", "skip_special_tokens", b"skip_special_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "echo", b"echo", "fingerprint", b"fingerprint", "include_stop_str_in_output", b"include_stop_str_in_output", "min_tokens", b"min_tokens", "prompt_ids", b"prompt_ids", "prompt_offsets", b"prompt_offsets", "prompt_text", b"prompt_text", "reading", b"reading", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text", "_skip_special_tokens", b"_skip_special_tokens", "echo", b"echo", "fingerprint", b"fingerprint", "include_stop_str_in_output", b"include_stop_str_in_output", "min_tokens", b"min_tokens", "prompt_ids", b"prompt_ids", "prompt_offsets", b"prompt_offsets", "prompt_text", b"prompt_text", "reading", b"reading", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_text: _TypeAlias = _typing.Literal["prompt_text"]  # noqa: Y015
     _WhichOneofArgType__prompt_text: _TypeAlias = _typing.Literal["_prompt_text", b"_prompt_text"]  # noqa: Y015
