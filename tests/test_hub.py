@@ -1,15 +1,15 @@
 import codecs
 import json
 
-import httpx
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants
 
 from lockstep._service import hub
 from lockstep._service.startup import StartupError
+from tests.support.hub import MockHub
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
 
-RESPONSE = httpx.Response(404, request=httpx.Request("GET", "http://hub.invalid"))
+MODEL = "owner/name"
 
 
 def test_a_folder_is_used_as_it_is(tmp_path):
@@ -28,24 +28,93 @@ def test_what_can_be_no_name_needs_no_network(model):
         hub.fetch(model, None)
 
 
-@pytest.mark.parametrize(
-    ("error", "words"),
-    [
-        (errors.GatedRepoError("401", response=RESPONSE), "is gated"),
-        (errors.RepositoryNotFoundError("404", response=RESPONSE), "was not found"),
-        (errors.RevisionNotFoundError("404", response=RESPONSE), "has no revision 'v2'"),
-        (ConnectionError("No route.\nAdvice"), "could not be downloaded (No route)."),
-    ],
-)
-def test_each_failure_is_one_sentence(monkeypatch, error, words):
-    def fail(*_, **__):
-        raise error
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    with MockHub() as mock:
+        mock.push(MODEL, {"config.json": "old config", "model.safetensors": "old weights"})
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "ENDPOINT", mock.url)
+        template = mock.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        restart()
+        yield mock
+    restart()
 
-    monkeypatch.setattr(hub, "snapshot_download", fail)
+
+def restart():
+    """Forget what a new process would not know."""
+    hub._description.cache_clear()
+
+
+def weights(revision=None):
+    return (hub.fetch(MODEL, revision, ["model.safetensors"]) / "model.safetensors").read_text()
+
+
+def refusal(model=MODEL, revision=None):
     with pytest.raises(StartupError) as caught:
-        hub.fetch("owner/name", "v2")
-    assert str(caught.value).startswith("The model 'owner/name' ")
-    assert words in str(caught.value)
+        hub.fetch(model, revision)
+    return str(caught.value)
+
+
+def test_every_template_is_downloaded_and_no_code_or_weights(mock_hub):
+    wanted = {"config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"}
+    mock_hub.push(MODEL, {name: name for name in (*wanted, "model.py", "model.safetensors")})
+    folder = hub.fetch(MODEL, None)
+    assert {str(it.relative_to(folder)) for it in folder.rglob("*") if it.is_file()} == wanted
+
+
+def test_a_process_stays_on_one_commit_while_main_moves(mock_hub):
+    folder, commit = hub.fetch(MODEL, None), hub.pinned_revision(MODEL, None)
+    mock_hub.push(MODEL, {"config.json": "new config", "model.safetensors": "new weights"})
+    assert (weights(), hub.fetch(MODEL, None)) == ("old weights", folder)
+    assert (folder / "model.safetensors").is_file()
+    restart()
+    assert (weights(commit), weights()) == ("old weights", "new weights")
+
+
+@pytest.mark.parametrize("failure", ["silence", 503, 404])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_cache_stands_in_for_a_failing_hub(mock_hub, monkeypatch, caplog, failure, pinned):
+    weights()
+    commit = hub.pinned_revision(MODEL, None)
+    restart()
+    monkeypatch.setattr(hub, "_SECONDS_IF_CACHED", 0.1)
+    mock_hub.failure = failure
+    assert weights(commit if pinned else None) == "old weights"
+    assert f"using the cached commit {commit[:12]}" in caplog.text
+
+
+def test_a_hub_that_falls_silent_after_its_first_answer(mock_hub, monkeypatch):
+    folder = hub.fetch(MODEL, None)
+    restart()
+    monkeypatch.setattr(hub, "_SECONDS", 0.1)
+    mock_hub.failure, mock_hub.answers_before_failure = "silence", 1
+    assert hub.fetch(MODEL, None) == folder
+
+
+def test_a_silent_hub_and_no_cache_is_an_error(mock_hub, monkeypatch):
+    monkeypatch.setattr(hub, "_SECONDS", 0.1)
+    mock_hub.failure = "silence"
+    assert (
+        refusal() == f"The model {MODEL!r} could not be downloaded from Hugging Face (timed out)."
+    )
+
+
+def test_offline_mode_uses_the_cache_quietly(mock_hub, monkeypatch, caplog):
+    weights()
+    restart()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (weights(), caplog.text) == ("old weights", "")
+    assert "HF_HUB_OFFLINE forbids a download" in refusal("owner/other")
+
+
+def test_each_refusal_is_one_sentence(mock_hub):
+    assert refusal(revision="v2") == f"The model {MODEL!r} has no revision 'v2'."
+    assert "'owner/other' is not a folder and was not found" in refusal("owner/other")
+    mock_hub.failure = 403
+    assert f"{MODEL!r} is gated" in refusal()
 
 
 def test_the_vocabulary_hash_follows_the_ids_and_not_the_layout(tmp_path):

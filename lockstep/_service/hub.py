@@ -1,15 +1,20 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import functools
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import HfApi, get_session, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
+    LocalEntryNotFoundError,
+    OfflineModeIsEnabled,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -17,6 +22,11 @@ from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
 from lockstep._service.startup import StartupError
+
+logger = logging.getLogger(__name__)
+
+# How long the hub may be silent: briefly when the cache can stand in for it.
+_SECONDS_IF_CACHED, _SECONDS = 3, 20
 
 # All but the weights. Nothing here is code or a pickle.
 DESCRIPTION_FILES = (
@@ -33,26 +43,82 @@ DESCRIPTION_FILES = (
 
 
 def fetch(model: str, revision: str | None, files: Sequence[str] = DESCRIPTION_FILES) -> Path:
-    """The folder that holds those of `files` that the model has, downloaded if need be."""
+    """The folder that holds those of `files` that the model has, downloaded if need be.
+
+    A process gets all files of a revision from one commit, even if the branch moves meanwhile.
+    """
+    if folder := _local_folder(model):
+        return folder
+    snapshot = _description(model, revision)
+    return snapshot if files is DESCRIPTION_FILES else _download(model, snapshot.name, files)
+
+
+def pinned_revision(model: str, revision: str | None) -> str | None:
+    """The commit that `fetch` reads, for another process to read too. A folder has none."""
+    return None if _local_folder(model) else _description(model, revision).name
+
+
+def _local_folder(model: str) -> Path | None:
     with suppress(OSError, RuntimeError):  # A name too long for a file, or ~ of no user.
         if (folder := Path(model).expanduser()).is_dir():
             return folder
+    return None
+
+
+@functools.cache
+def _description(model: str, revision: str | None) -> Path:
+    """The hub's cache names this folder after its commit."""
     # Every service looks the small files up, and a bar for each would bury the weights' own.
-    quiet = disable_progress_bars() if files is DESCRIPTION_FILES else nullcontext()
+    with disable_progress_bars():
+        return _download(model, revision, DESCRIPTION_FILES)
+
+
+def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
+    snapshot = functools.partial(
+        snapshot_download, model, revision=revision, allow_patterns=list(files)
+    )
+    cached = None
     try:
-        with quiet:
-            return Path(snapshot_download(model, revision=revision, allow_patterns=list(files)))
-    except HFValidationError:
-        problem = "is neither a folder nor a Hugging Face name"
-    except GatedRepoError:
-        problem = "is gated: accept its licence on Hugging Face and set HF_TOKEN"
-    except RevisionNotFoundError:
-        problem = f"has no revision {revision!r}"
-    except RepositoryNotFoundError:
-        problem = "is not a folder and was not found on Hugging Face (a private one needs HF_TOKEN)"
+        with suppress(LocalEntryNotFoundError):
+            cached = Path(snapshot(local_files_only=True))
+        # Asked first, since snapshot_download falls back on the cache without saying so.
+        seconds = _SECONDS_IF_CACHED if cached else _SECONDS
+        HfApi().model_info(model, revision=revision, timeout=seconds)
+        hooks = get_session().event_hooks["request"]
+        if _limit_silence not in hooks:
+            hooks.append(_limit_silence)
+        return Path(snapshot())
     except Exception as error:  # The hub's client lets its transport's errors through.
-        problem = f"is not a folder and could not be downloaded ({first_line(error)})"
-    raise StartupError(f"The model {model!r} {problem}.")
+        if cached is None or isinstance(error, RevisionNotFoundError):
+            raise StartupError(f"The model {model!r} {_problem(error, revision)}.") from error
+        if not isinstance(error, OfflineModeIsEnabled):
+            logger.warning(
+                "the model %r %s; using the cached commit %.12s",
+                model,
+                _problem(error, revision),
+                cached.name,
+            )
+        return cached
+
+
+def _limit_silence(request: Any) -> None:
+    """The hub's client gives its downloads a timeout, but not its other requests."""
+    timeouts = request.extensions["timeout"]
+    request.extensions["timeout"] = {step: it or _SECONDS for step, it in timeouts.items()}
+
+
+def _problem(error: Exception, revision: str | None) -> str:
+    if isinstance(error, HFValidationError):
+        return "is neither a folder nor a Hugging Face name"
+    if isinstance(error, GatedRepoError):
+        return "is gated: accept its licence on Hugging Face and set HF_TOKEN"
+    if isinstance(error, RevisionNotFoundError):
+        return f"has no revision {revision!r}"
+    if isinstance(error, RepositoryNotFoundError):
+        return "is not a folder and was not found on Hugging Face (a private one needs HF_TOKEN)"
+    if isinstance(error, OfflineModeIsEnabled):
+        return "is not a folder or in the cache, and HF_HUB_OFFLINE forbids a download"
+    return f"could not be downloaded from Hugging Face ({first_line(error)})"
 
 
 def vocabulary_hash(folder: Path) -> str:
