@@ -18,6 +18,7 @@ from lockstep._service.access import server_identity
 from lockstep._service.serving import join_address
 from lockstep._service.startup import StartupError
 from lockstep.cli.children import Children
+from lockstep.cli.placement import place_on_gpus
 from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.cli.supervisor import Part, keep_running, start_all
 from lockstep.probe import is_serving
@@ -39,10 +40,9 @@ def serve(settings: Settings) -> None:
         _raise_on_signals()
         require_installed("generator")
         server_identity(settings)
-        services = plan_services(settings)
+        services = plan_services(pin_commits(settings))
+        services["generator"] = place_on_gpus(services["generator"])
         folder = hub.fetch(settings.model, settings.revision)
-        if settings.draft and settings.speculate not in ("off", 0):
-            hub.fetch(settings.draft, settings.draft_revision)
         (gateway,) = services["gateway"]
         print(
             f"gRPC: tokenizer on {gateway.tokenizer}, generator on {gateway.generator}", flush=True
@@ -58,6 +58,15 @@ def serve(settings: Settings) -> None:
                 part.stop_checking()
             # First, since its open requests need the others. A second signal ends the wait.
             children.stop("gateway", settings.drain_seconds + _EXIT_SECONDS)
+
+
+def pin_commits(settings: Settings) -> Settings:
+    """So that every replica, and every restart, loads the same files however the branch moves."""
+    pinned = replace(settings, revision=hub.pinned_revision(settings.model, settings.revision))
+    if not settings.draft or settings.speculate in ("off", 0):
+        return pinned
+    commit = hub.pinned_revision(settings.draft, settings.draft_revision)
+    return replace(pinned, draft_revision=commit)
 
 
 def plan_services(settings: Settings) -> dict[str, list[Settings]]:

@@ -34,5 +34,5 @@ def require_installed(service: str) -> None:
     if missing := [module for module in _GENERATOR_MODULES if find_spec(module) is None]:
         raise StartupError(
             f"The generator needs {', '.join(missing)}: "
-            "install the extra, with pip install 'lockstep-serve[generator]'."
+            "in your clone of Lockstep, run pip install '.[generator]'."
         )

@@ -48,4 +48,4 @@ def test_without_the_extra_it_says_what_to_install(command):
     script = "import sys; sys.modules['torch'] = None; from lockstep.cli import main; main()"
     (sentence,) = run(sys.executable, "-c", script, command, ".").stderr.splitlines()
     assert "needs torch" in sentence
-    assert "pip install 'lockstep-serve[generator]'" in sentence
+    assert "in your clone of Lockstep, run pip install '.[generator]'" in sentence

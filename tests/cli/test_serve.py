@@ -15,11 +15,13 @@ from lockstep.cli.children import Children
 from lockstep.cli.serve import welcome
 from lockstep.cli.supervisor import restart_delay
 from lockstep.settings import Settings
+from tests.support.hub import MockHub
 from tests.support.stack import free_port, serve, starting
 from tests.support.tokenizers import write_byte_level_tokenizer
 from tests.support.waiting import wait_until
 
 SERVICES = ("tokenizer", "generator", "gateway")
+STAND_IN = Path(__file__).with_name("stand_in.py")
 
 
 def is_gone(process):
@@ -51,7 +53,7 @@ def pasted(message):
 def stand_ins(tmp_path):
     """Options for `serve`, under which it starts stand-ins for the services."""
     for service in SERVICES:
-        shutil.copy(Path(__file__).with_name("stand_in.py"), tmp_path / f"lockstep_{service}.py")
+        shutil.copy(STAND_IN, tmp_path / f"lockstep_{service}.py")
     return {"env": {"PYTHONPATH": str(tmp_path)}, "stderr": subprocess.PIPE}
 
 
@@ -161,6 +163,19 @@ def test_replicas_get_ports_of_their_own_and_the_key_is_on_no_command_line(tmp_p
     assert log.index("gateway was asked to stop") < log.index("generator was asked to stop")
 
 
+def test_each_generator_is_started_on_its_own_gpu(tmp_path, stand_ins):
+    (tmp_path / "loaded").touch()
+    package = tmp_path / "lockstep_generator"
+    package.mkdir()
+    (package / "__init__.py").touch()
+    (package / "__main__.py").write_text(f"__file__ = {str(package)!r}\n{STAND_IN.read_text()}")
+    (package / "kernels.py").write_text("print(0, 2)")
+    with serve(tmp_path, "--replicas=2", **stand_ins) as stack:
+        children = [it.environ() for it in psutil.Process(stack.process.pid).children()]
+    placed = [(it.get("LOCKSTEP_DEVICE"), it.get("LOCKSTEP_REPLICAS")) for it in children]
+    assert sorted(it for it in placed if it[0]) == [("cuda:0", "1"), ("cuda:2", "1")]
+
+
 def test_a_part_that_dies_or_hangs_is_restarted_on_its_port(tmp_path, stand_ins):
     (tmp_path / "loaded").touch()
     with serve(tmp_path, "--hang-seconds=1", "--drain-seconds=0", **stand_ins):
@@ -171,6 +186,20 @@ def test_a_part_that_dies_or_hangs_is_restarted_on_its_port(tmp_path, stand_ins)
         wait_until(lambda: all(record(tmp_path, it)["pid"] != first[it]["pid"] for it in SERVICES))
         assert all(record(tmp_path, it)["port"] == first[it]["port"] for it in SERVICES)
         assert not psutil.pid_exists(first["generator"]["pid"])
+
+
+def test_a_restarted_replica_keeps_its_commits_when_main_has_moved(tmp_path, stand_ins):
+    (tmp_path / "loaded").touch()
+    with MockHub() as mock:
+        model, draft = (mock.push(f"owner/{it}", {"config.json": it}) for it in ("model", "draft"))
+        stand_ins["env"] |= mock.environment(tmp_path / "cache")
+        with serve("owner/model", "--draft=owner/draft", **stand_ins):
+            mock.push("owner/model", {"config.json": "another"})
+            os.kill(first := record(tmp_path, "generator")["pid"], signal.SIGKILL)
+            wait_until(lambda: record(tmp_path, "generator")["pid"] != first)
+    generator = record(tmp_path, "generator")
+    assert (generator["revision"], generator["draft_revision"]) == (model, draft)
+    assert record(tmp_path, "tokenizer")["revision"] == model
 
 
 def test_restarts_back_off_until_a_part_has_run_steadily():
