@@ -7,13 +7,16 @@ import sys
 import time
 from types import SimpleNamespace
 
+import numpy as np
 import uvloop
 
 from lockstep._service.garbage import calm_collector
 from lockstep._service.serving import serve_until_signalled
 from lockstep.settings import Settings
 from lockstep_generator.data.limits import Limits
-from lockstep_generator.data.request import Token
+from lockstep_generator.data.plan import Outputs
+from lockstep_generator.data.scores import Scores
+from lockstep_generator.data.slots import SlotLayout
 from lockstep_generator.engine.loop import Engine
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
@@ -23,28 +26,31 @@ STEP_SECONDS = 0.005
 
 
 class ScriptedModel:
-    """In place of both the engine's seating and its executor."""
+    """In place of the engine's executor."""
 
     def __init__(self, says):
         self._says = says
 
-    def stage_chunk(self, chunk):
-        pass
+    def launch(self, plan):
+        self._alternatives = plan.alternatives
 
-    def run(self, chunks):
+    def sample(self, masks):
         time.sleep(STEP_SECONDS)
-        return [([], [self._token(chunk) for _ in chunk.sampling_rows]) for chunk in chunks]
 
-    def _token(self, chunk):
-        count = chunk.sequence.request.logprobs
-        return Token(self._says, -0.5, 1, list(range(count)), [-1.5] * count)
+    def collect(self):
+        rows, count = len(self._alternatives), self._alternatives.max(initial=0)
+        ids, logprobs = np.full(rows, self._says), np.full((rows, 1 + count), -1.5, np.float32)
+        top_ids = np.tile(np.arange(count), (rows, 1))
+        return Outputs(Scores.of(ids, logprobs[:, 0] + 1, 1, top_ids, logprobs[:, 1:]), ids)
 
 
 async def serve(port, vocab_size, says):
     settings, model = Settings(port=port), ScriptedModel(says)
     limits = Limits(vocab_size, (), 8192, settings.max_logprobs, settings.max_logit_bias)
-    scheduler = Scheduler(pages=2**16, slots=1024, step_tokens=8192, prefix_cache=True)
-    worker = Worker(Engine(limits, scheduler, model, model, None, None), settings.max_waiting)
+    scheduler = Scheduler(
+        SlotLayout(1024, limits), pages=2**16, step_tokens=8192, prefix_cache=True
+    )
+    worker = Worker(Engine(limits, scheduler, model, None, None, False), settings.max_waiting)
     target = SimpleNamespace(kernels=SimpleNamespace(name="script"))
     models = SimpleNamespace(target=target, draft=None, fingerprint="script", vocabulary_hash="")
     service = GeneratorService(worker, models, settings)

@@ -5,7 +5,6 @@ import random
 
 import pytest
 
-from lockstep_generator.execution.runner import LOGIT_ROWS
 from tests.support.engines import random_ids
 
 SCORE = {"echo": True, "max_tokens": 0, "logprobs": 3}
@@ -69,7 +68,7 @@ def test_eight_full_contexts_at_once_with_the_most_alternatives(start, monkeypat
     """vLLM #5907, TGI #2075. Logits exist for a fixed few rows, however many are scored."""
     rng, batches = random.Random(0), []
     with start(max_logprobs=100, max_num_batched_tokens=2048) as server:
-        kernels = server.engine._executor._target.kernels
+        kernels = server.engine._executor.kernels
         score = kernels.score
 
         def counting(logits, *rest):
@@ -77,9 +76,10 @@ def test_eight_full_contexts_at_once_with_the_most_alternatives(start, monkeypat
             score(logits, *rest)
 
         monkeypatch.setattr(kernels, "score", counting)
+        monkeypatch.setattr(kernels, "capture", lambda run: run)  # So that each call is seen.
         prompts = [random_ids(rng, 256) for _ in range(8)]
         choices = server.complete(**SCORE | {"prompt": prompts, "logprobs": 100})["choices"]
-    assert (sum(batches), max(batches)) == (8 * 255, LOGIT_ROWS)
+    assert (sum(batches), max(batches)) == (8 * 255, kernels.logit_rows)
     assert {len(row) for it in choices for row in it["logprobs"]["top_logprobs"][1:]} == {100, 101}
 
 

@@ -12,6 +12,16 @@ from tests.support.engines import bits_of, random_ids, random_requests, run, run
 
 
 @pytest.fixture(scope="module")
+def toy(kernels):
+    """Triton's interpreter takes about a second a step, so it gets one small case of each test."""
+    return "interpreter" in kernels.name
+
+
+def some_requests(rng, count, toy, **sizes):
+    return random_requests(rng, 2, 211, 18, 5) if toy else random_requests(rng, count, **sizes)
+
+
+@pytest.fixture(scope="module")
 def alone(workshop):
     """Answers a request by itself: in one chunk, on one thread, with no cache and no guesses."""
     engine = workshop.engine(threads=1, no_prefix_cache=True)
@@ -27,21 +37,26 @@ def random_settings(rng, drafts):
         "no_prefix_cache": rng.random() < 0.25,
         "kv_cache_tokens": rng.choice([112, 112, 160, 4096]),
         "threads": rng.choice([1, 2]),
+        "asynchronous": rng.random() < 0.5,
     }
 
 
-def check_mix(workshop, drafts, alone, seed):
+def check_mix(workshop, drafts, alone, seed, toy):
     """Two rounds on one engine, so that the second finds the cache warm."""
     rng = random.Random(seed)
     settings = random_settings(rng, drafts)
-    engine, requests = workshop.engine(**settings), random_requests(rng, 10, longest_output=42)
+    engine, requests = workshop.engine(**settings), some_requests(rng, 10, toy, longest_output=42)
     expected = [alone(request).bits for request in requests]
+    requests = [
+        replace(it, priority=rng.choice([0, 0, -1, 5]), request_id=rng.choice("aab"))
+        for it in requests
+    ]
     answers = []
     for _ in range(2):
-        order = rng.sample(range(10), 10)
+        order = rng.sample(range(len(requests)), len(requests))
         arrivals = [rng.choice([0, 0, rng.randrange(30)]) for _ in order]
         answers += run(engine, [requests[index] for index in order], arrivals)
-        for index, answer in zip(order, answers[-10:], strict=True):
+        for index, answer in zip(order, answers[-len(order) :], strict=True):
             assert answer.bits == expected[index], f"the bits differ: seed {seed}, {settings}"
     sequences = [answer.sequence for answer in answers]
     return {
@@ -53,13 +68,18 @@ def check_mix(workshop, drafts, alone, seed):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 80, 20))
-def test_any_mix_in_any_configuration(workshop, drafts, alone, first_seed):
-    seen = [check_mix(workshop, drafts, alone, first_seed + offset) for offset in range(20)]
-    for event in seen[0]:
+def test_any_mix_in_any_configuration(workshop, drafts, alone, first_seed, toy):
+    if toy and first_seed:
+        pytest.skip("too slow on the interpreter")
+    seeds = range(first_seed, first_seed + (1 if toy else 20))
+    seen = [check_mix(workshop, drafts, alone, seed, toy) for seed in seeds]
+    for event in () if toy else seen[0]:
         assert sum(counts[event] for counts in seen) > 10, f"these mixes hardly test {event}"
 
 
-def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(workshop, drafts, alone, monkeypatch):
+def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(
+    workshop, drafts, alone, monkeypatch, toy
+):
     """Split-K for small batches, as fast libraries do: as right as before, but in another order."""
     backend = type(workshop.models().target.kernels)
     linear = backend.linear
@@ -83,14 +103,14 @@ def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(workshop, drafts, 
     )
     torch.testing.assert_close(broken, sound, atol=0.01, rtol=0)
     with pytest.raises(AssertionError, match="the bits differ"):
-        check_mix(workshop, drafts, lambda request: run_one(engine, request), seed=1)
+        check_mix(workshop, drafts, lambda request: run_one(engine, request), 1, toy)
 
 
-def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(workshop, drafts):
+def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(workshop, drafts, toy):
     generator = workshop.engine(draft=drafts["good"], speculate=4)
     scorer = workshop.engine(max_num_batched_tokens=23)
     requests = [
-        replace(it, processed_logprobs=False) for it in random_requests(random.Random(0), 30)
+        replace(it, processed_logprobs=False) for it in some_requests(random.Random(0), 30, toy)
     ]
     for request, answer in zip(requests, run(generator, requests), strict=True):
         ids = (*request.prompt_ids, *answer.ids)
@@ -101,22 +121,26 @@ def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(works
 
 
 @pytest.mark.parametrize("depth", range(1, 9))
-def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alone, depth):
+def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alone, depth, toy):
     """Sampled, penalised, warm, preempted and resumed: a fault in its cache shows only here."""
+    if toy and depth != 2:
+        pytest.skip("too slow on the interpreter")
     rng = random.Random(depth)
-    engine = workshop.engine(draft=drafts["self"], speculate=depth, kv_cache_tokens=176)
-    requests = random_requests(rng, 24, longest_output=60)
+    engine = workshop.engine(
+        draft=drafts["self"], speculate=depth, kv_cache_tokens=176, asynchronous=depth % 2 == 0
+    )
+    requests = some_requests(rng, 24, toy, longest_output=60)
     resumed = [replace(it, resumed_ids=tuple(alone(it).ids[:3])) for it in requests]
     for batch in (requests, requests, resumed):
         sequences = [answer.sequence for answer in run(engine, batch)]
         assert [it.kept_guesses for it in sequences] == [it.guesses for it in sequences]
-        assert sum(it.guesses for it in sequences) > 50
-    assert engine.scheduler.preemptions > 0
+        assert toy or sum(it.guesses for it in sequences) > 50
+    assert toy or engine.scheduler.preemptions > 0
 
 
-def test_a_resumed_request_gives_the_rest_of_its_answer(workshop, drafts, alone):
+def test_a_resumed_request_gives_the_rest_of_its_answer(workshop, drafts, alone, toy):
     rng, engine = random.Random(0), workshop.engine(draft=drafts["good"], speculate=3)
-    for request in random_requests(rng, 60):
+    for request in some_requests(rng, 60, toy):
         scores, tokens, reason = (whole := alone(request)).bits
         cut = rng.randint(0, len(scores) + len(tokens))
         rows, count = min(cut, len(scores)), max(0, cut - len(scores))
@@ -124,11 +148,17 @@ def test_a_resumed_request_gives_the_rest_of_its_answer(workshop, drafts, alone)
         assert run_one(engine, rest).bits == (scores[rows:], tokens[count:], reason)
 
 
-def test_seed_sample_index_and_prompt_each_give_other_noise(workshop):
+def test_seed_sample_index_and_prompt_each_give_other_noise(workshop, toy):
     """Seed 1's second sample is not seed 2's first, and one seed does not tie two prompts."""
     engine = workshop.engine()
     requests = [
-        Request((prompt,), Sampling(seed, temperature=100), index, max_tokens=6, ignore_eos=True)
+        Request(
+            (prompt,),
+            Sampling(seed, temperature=100),
+            index,
+            max_tokens=3 if toy else 6,
+            ignore_eos=True,
+        )
         for prompt in (5, 6)
         for seed in (-1, 0, 1, 2)
         for index in (0, 1, 2)

@@ -33,7 +33,7 @@ def test_answers_and_fingerprints_are_as_recorded(name, tmp_path, kernels):
 
 
 def test_other_noise_under_the_same_fingerprint_is_noticed(tmp_path, kernels, monkeypatch):
-    monkeypatch.setattr("lockstep_generator.execution.seating.noise_key", lambda seed, _: seed)
+    monkeypatch.setattr("lockstep_generator.data.slots.noise_key", lambda seed, _: seed)
     found = faults("llama", tmp_path, kernels)
     assert "the answer 'sampled 0' changed under one fingerprint" in found
     assert not any("greedy" in fault for fault in found)

@@ -2,6 +2,7 @@
 
 import struct
 from dataclasses import dataclass, field
+from unittest import mock
 
 from lockstep.settings import Settings
 from lockstep_generator.data.request import Request, Sampling
@@ -20,8 +21,12 @@ class Workshop:
         settings = Settings(**self._defaults | settings)
         return load_models(settings, self._kernels[settings.threads])
 
-    def engine(self, **settings):
-        return build_engine(self.models(**settings), Settings(**self._defaults | settings))
+    def engine(self, asynchronous=False, **settings):
+        """An `asynchronous` one treats any backend as it does a GPU."""
+        models = self.models(**settings)
+        kernels = models.target.kernels
+        with mock.patch.object(kernels, "asynchronous", asynchronous or kernels.asynchronous):
+            return build_engine(models, Settings(**self._defaults | settings))
 
 
 @dataclass
@@ -64,8 +69,8 @@ def run(engine, requests, arrivals=None):
         for update in engine.step():
             answer = answers[update.sequence]
             assert answer.finish_reason is None
-            assert not (answer.tokens and update.prompt_tokens)
-            answer.prompt_tokens += update.prompt_tokens
+            assert not (answer.tokens and update.scores)
+            answer.prompt_tokens += [token for part in update.scores for token in part.tokens()]
             answer.tokens += update.tokens
             answer.finish_reason, answer.error = update.finish_reason, update.error
         step += 1

@@ -3,18 +3,25 @@
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
+
 from lockstep_generator.data.limits import Limits
-from lockstep_generator.data.request import Request, Token
+from lockstep_generator.data.plan import Outputs
+from lockstep_generator.data.request import Request
+from lockstep_generator.data.scores import Scores
+from lockstep_generator.data.slots import SlotLayout
 from lockstep_generator.engine.loop import Engine
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.speculation.run import Guess
+from lockstep_generator.speculation.drafter import Drafter
 from lockstep_generator.speculation.speculator import Speculator
 from tests.support.engines import run
+
+SLOTS = 64
 
 
 @dataclass
 class Script:
-    """A prompt, its answer, and the draft's (token, lead) at each position of that answer."""
+    """A prompt, its answer, and the draft's (token, margin) at each position of that answer."""
 
     prompt: list[int]
     answer: list[int]
@@ -30,17 +37,44 @@ def draft_seconds(rows):
     return max(0.0034 + 0.0002 * rows, 0.003 + 0.0007 * rows)
 
 
-class Simulation:
-    """Stands in for the seating, the executor and the drafter."""
+def made_up_outputs(plan, table, samples):
+    """These samples and the prompts' own tokens, each with logprob -1 and ids 0, 1… as its best."""
+    rows = np.concatenate((plan.sampled, plan.scored))
+    next_ids = table.tables.tokens[plan.slots[rows], plan.positions[rows] + 1]
+    ids = np.array([*samples, *next_ids[len(samples) :]])
+    top_ids = np.tile(np.arange(plan.alternatives.max(initial=0)), (len(ids), 1))
+    logprobs = np.full((len(ids), 1 + top_ids.shape[1]), -1, np.float32)
+    return Outputs(Scores.of(ids, logprobs[:, 0], 1, top_ids, logprobs[:, 1:]), next_ids)
 
+
+class _Executor:
+    max_rows, max_length = 256, 8192
+
+    def __init__(self, launch, collect):
+        self._launch, self._collect = launch, collect
+
+    def launch(self, plan):
+        self._plan = plan
+        self._launch(plan)
+
+    def sample(self, masks):
+        assert not masks
+
+    def collect(self):
+        return self._collect(self._plan)
+
+
+class Simulation:
     def __init__(self, policy, with_draft=True):
         self.now, self.draft_rows, self.longest_run = 0.0, 0, 0
-        self._scripts, self._tokens = {}, {}
-        scheduler = Scheduler(4096, 256, 256, prefix_cache=False)
-        speculator = policy and Speculator(scheduler, self, policy, self if with_draft else None)
-        self._engine = Engine(
-            Limits(2**20, (), 8192, 0, 0), scheduler, self, self, speculator, None
-        )
+        limits = Limits(10**6, (), 8192, 0, 0)
+        scheduler = Scheduler(SlotLayout(SLOTS, limits), 4096, 256, prefix_cache=False)
+        self._table, self._scripts = scheduler.table, {}
+        draft = _Executor(self._launch_draft, self._guesses)
+        drafter = Drafter(draft, self._table, scheduler.pool, False) if with_draft else None
+        speculator = policy and Speculator(scheduler, policy, drafter, False)
+        target = _Executor(self._launch_target, self._samples)
+        self._engine = Engine(limits, scheduler, target, speculator, None, False)
 
     def seconds_for(self, scripts):
         """To answer all of them, sent together."""
@@ -49,45 +83,34 @@ class Simulation:
             Request(tuple(script.prompt), max_tokens=len(script.answer), cache_salt=name)
             for name, script in self._scripts.items()
         ]
-        with mock.patch("time.perf_counter", side_effect=lambda: self.now):
+        with mock.patch("time.perf_counter", self._clock):
             answers = run(self._engine, requests)
         assert [answer.ids for answer in answers] == [script.answer for script in scripts]
         return self.now - started
 
-    def stage_chunk(self, chunk):
-        pass
+    def _clock(self):
+        return self.now
 
-    def stage(self, sequence, start, ids):
-        self._tokens |= {(sequence, at): token for at, token in enumerate(ids, start)}
+    def _launch_target(self, plan):
+        self.now += target_seconds(len(plan.slots))
+        samples = np.bincount(plan.slots[plan.sampled], minlength=1)
+        self.longest_run = max(self.longest_run, samples.max() - 1)
 
-    def run(self, chunks):
-        self.now += target_seconds(sum(len(chunk.rows) for chunk in chunks))
-        self.longest_run = max(self.longest_run, *(chunk.guesses for chunk in chunks))
-        results = [([], [self._sample(it, at + 1) for at in it.sampling_rows]) for it in chunks]
-        self._tokens = {}
-        return results
+    def _launch_draft(self, plan):
+        self.now += draft_seconds(len(plan.slots))
+        self.draft_rows += len(plan.slots)
 
-    def reaches(self, run):
-        return True
+    def _samples(self, plan):
+        samples = [script.answer[at] for script, at in self._places(plan)]
+        return made_up_outputs(plan, self._table, samples)
 
-    def rows_behind(self, run):
-        return run.end - run.chunk.sequence.drafted
+    def _guesses(self, plan):
+        guesses = [script.guesses[at] for script, at in self._places(plan)]
+        return np.array([it[0] for it in guesses], int), np.array([it[1] for it in guesses])
 
-    def guess(self, runs):
-        rows, guesses = sum(map(self.rows_behind, runs)), {}
-        self.now += draft_seconds(rows)
-        self.draft_rows += rows
-        for each in runs:
-            sequence = each.chunk.sequence
-            token, lead = self._script(sequence).guesses[each.end - sequence.prompt_length]
-            sequence.drafted, guesses[each] = each.end, Guess(token, True, lead)
-            self.stage(sequence, each.end, [token])
-        return guesses, rows
-
-    def _script(self, sequence):
-        return self._scripts[sequence.request.cache_salt]
-
-    def _sample(self, chunk, position):
-        token = self._script(chunk.sequence).answer[position - chunk.sequence.prompt_length]
-        kept = position in chunk.rows and self._tokens[chunk.sequence, position] == token
-        return Token(token, -1.0, 1, [], [], kept)
+    def _places(self, plan):
+        """For each sampled row, its script and the place in that script's answer."""
+        for row in plan.sampled:
+            sequence = self._table.sequences[plan.slots[row]]
+            at = plan.positions[row] + 1 - sequence.prompt_length
+            yield self._scripts[sequence.request.cache_salt], at

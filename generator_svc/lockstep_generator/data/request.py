@@ -52,10 +52,7 @@ class Token(NamedTuple):
     rank: int
     top_ids: list[int]
     top_logprobs: list[float]
-    drafted: bool = False
-
-    def with_alternatives(self, count: int) -> "Token":
-        return self._replace(top_ids=self.top_ids[:count], top_logprobs=self.top_logprobs[:count])
+    drafted: bool = False  # Whether it was a guess that the target kept.
 
 
 class FinishReason(enum.Enum):

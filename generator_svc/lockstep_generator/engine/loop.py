@@ -1,16 +1,33 @@
-"""The one loop: plan, guess, execute, commit. Plain decoding is a step with no guesses."""
+"""The one loop: schedule, guess, launch, collect, commit. Plain decoding is a step with no guesses.
+
+On a GPU the next step is launched as soon as the last is committed. Everything else (making
+updates, learning, grammars' masks, and whatever the caller does between steps) runs beside it.
+"""
 
 import time
+from dataclasses import dataclass
 
 from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.plan import Outputs
 from lockstep_generator.data.request import Request
-from lockstep_generator.execution.executor import Executor
+from lockstep_generator.engine.updates import updates_of
+from lockstep_generator.execution.executor import TargetExecutor
 from lockstep_generator.execution.failures import report
-from lockstep_generator.execution.seating import Seating
 from lockstep_generator.grammars.compiler import GrammarCompiler
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
+from lockstep_generator.scheduling.sequence import Sequence, State, Update
+from lockstep_generator.scheduling.step import Commit, Step
+from lockstep_generator.speculation.acceptance import accept
+from lockstep_generator.speculation.runs import Runs
 from lockstep_generator.speculation.speculator import Speculator
+
+
+@dataclass
+class _Launched:
+    step: Step
+    runs: Runs | None = None
+    time: float = 0.0
+    failure: Exception | None = None
 
 
 class Engine:
@@ -20,17 +37,19 @@ class Engine:
         self,
         limits: Limits,
         scheduler: Scheduler,
-        seating: Seating,
-        executor: Executor,
+        executor: TargetExecutor,
         speculator: Speculator | None,
         grammars: GrammarCompiler,
+        asynchronous: bool,
     ) -> None:
+        """On a device that is not `asynchronous`, launching ahead would only hold updates back."""
         self.limits, self.scheduler, self._grammars = limits, scheduler, grammars
-        self._seating, self._executor, self._speculator = seating, executor, speculator
+        self._executor, self._speculator, self._asynchronous = executor, speculator, asynchronous
+        self._launched: _Launched | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._launched)
 
     def accept(self, request: Request) -> Sequence:
         """The sequence to `add` for a request, or InvalidRequestError."""
@@ -46,37 +65,65 @@ class Engine:
         self.scheduler.remove(sequence)
 
     def step(self) -> list[Update]:
-        chunks = self.scheduler.plan()
-        if not chunks:
+        launched, self._launched = self._launched or self._launch(), None
+        if launched is None:
             return []
         try:
-            for chunk in chunks:
-                self._seating.stage_chunk(chunk)
-            if self._speculator:
-                self._speculator.propose(chunks)
-            started = time.perf_counter()
-            results = self._executor.run(chunks)
-            seconds = time.perf_counter() - started
+            if launched.failure:
+                raise launched.failure
+            outputs = self._executor.collect()
         except Exception as cause:
             report(cause)
             self._executor.check_device()
-            return [self._retry_alone(chunk) for chunk in chunks]
+            return self._retry_one_by_one(launched.step)
+        seconds = time.perf_counter() - launched.time
+        commit = self._commit(launched.step, outputs)
 
-        updates = [
-            self.scheduler.commit(chunk, scores, samples)
-            for chunk, (scores, samples) in zip(chunks, results, strict=True)
-        ]
-        if self._speculator:
-            self._speculator.learn(updates, self.scheduler.planned_rows, seconds)
-        return updates
+        if self._asynchronous:
+            self._launched = self._launch()
+        if self._speculator and launched.runs is not None:
+            self._speculator.learn(launched.runs, commit.accepted, seconds)
+        return updates_of(commit)
 
-    def _retry_alone(self, chunk: Chunk) -> Update:
-        """Finds out whose fault a failed step was. Computing a row again gives the same bits."""
-        chunk.guesses = 0  # The fault may be theirs, and a guess must fail nothing.
+    def _launch(self) -> _Launched | None:
+        launched = _Launched(self.scheduler.schedule())
+        if not launched.step.rows:
+            return None
         try:
-            self._seating.stage_chunk(chunk)
-            ((scores, samples),) = self._executor.run([chunk])
+            if self._speculator:
+                launched.runs = self._speculator.propose(launched.step)
+            launched.time = time.perf_counter()
+            self._execute(launched.step)
         except Exception as cause:
-            self.scheduler.remove(chunk.sequence)
-            return Update(chunk.sequence, error=report(cause))
-        return self.scheduler.commit(chunk, scores, samples)
+            launched.failure = cause
+        return launched
+
+    def _execute(self, step: Step) -> None:
+        table = self.scheduler.table
+        self._executor.launch(step.plan(table))
+        table.edits_arrived()
+        self._executor.sample(step.masks(table))
+
+    def _commit(self, step: Step, outputs: Outputs) -> Commit:
+        accepted = accept(step, outputs, self.scheduler.table.is_stop)
+        return self.scheduler.commit(step, outputs, accepted)
+
+    def _retry_one_by_one(self, failed: Step) -> list[Update]:
+        """Finds out whose fault a failed step was. Computing a row again gives the same bits.
+
+        The guesses are left out: the fault may be theirs, and a guess must fail nothing.
+        """
+        updates, counts = [], failed.ends - failed.starts
+        for chunk, sequence in enumerate(failed.sequences):
+            if sequence.state is not State.RUNNING:
+                continue
+            step = Step.of(self.scheduler.table, failed.slots[[chunk]], counts[[chunk]])
+            try:
+                self._execute(step)
+                outputs = self._executor.collect()
+            except Exception as cause:
+                self.scheduler.remove(sequence)
+                updates.append(Update(sequence, error=report(cause)))
+            else:
+                updates += updates_of(self._commit(step, outputs))
+        return updates

@@ -1,1 +1,1 @@
-"""Turns a plan into tensors, runs the models and reads their results."""
+"""Runs plans on a device. It knows nothing of requests, sequences or the scheduler."""

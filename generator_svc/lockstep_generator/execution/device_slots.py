@@ -15,6 +15,7 @@ from lockstep_generator.execution.transfer import pinned
 
 class DeviceSlots:
     def __init__(self, layout: SlotLayout, device: torch.device) -> None:
+        self.layout = layout
         self._words = torch.zeros(layout.words, dtype=torch.int32, device=device)
         self.tables: Slots[Tensor] = layout.views(self._words, torch)
 

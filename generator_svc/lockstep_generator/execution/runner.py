@@ -1,140 +1,119 @@
-"""A model with its KV cache and its buffers. It knows nothing of drafts or targets."""
+"""Runs a plan through one model, replaying captured graphs."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep_generator.execution.seating import Seating
-from lockstep_generator.execution.transfer import Upload
+from lockstep_generator.data.plan import Plan
+from lockstep_generator.data.slots import PADDING
+from lockstep_generator.execution.device_slots import DeviceSlots
+from lockstep_generator.execution.transfer import upload
 from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.decoder import Decoder
 
-# Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary of memory.
-LOGIT_ROWS = 96
+# A plan on the device, where graphs read it. The first two fields have an entry for each row, and
+# the others for each output: a row that is sampled or scored. What is left over is PADDING.
+_FIELDS = 7
+_SLOT, _POSITION, _ROW, _OUTPUT_SLOT, _SAMPLED_SLOT, _OUTPUT_POSITION, _ALTERNATIVES = range(
+    _FIELDS
+)
 
 
-@dataclass
-class Batch:
-    """Rows to compute, on the host."""
+@dataclass(frozen=True)
+class Piece:
+    """Some of a pass's outputs, few enough for their logits to exist at once."""
 
-    slots: list[int] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-
-    def __len__(self) -> int:
-        return len(self.slots)
-
-    def add(self, slot: int, positions: range) -> int:
-        """Returns what to add to one of these positions to get its row."""
-        self.slots += [slot] * len(positions)
-        self.positions += positions
-        return len(self) - positions.stop
+    outputs: slice
+    logits: Tensor
+    rows: Rows
+    sampled: Rows  # The same rows, with PADDING for the slot of each that is only scored.
+    alternatives: Tensor
 
 
-class ModelRunner:
+class ModelRunner(ABC):
+    """A pass is `launch`, `sample`, then a subclass's `collect`. On a GPU only the last waits."""
+
     def __init__(
-        self,
-        decoder: Decoder,
-        seating: Seating,
-        *,
-        pages: int,
-        max_rows: int,
-        max_length: int,
-        vocab_size: int,
+        self, decoder: Decoder, slots: DeviceSlots, *, pages: int, max_rows: int, max_length: int
     ) -> None:
-        """Logits cover the first `vocab_size` ids, or as many as the model has."""
-        kernels, config = decoder.kernels, decoder.config
-        self.kernels, self.seating, self.max_rows = kernels, seating, max_rows
-        self.max_length = min(max_length, config.context_length)
-        self._decoder = decoder
-        self._rotary = decoder.new_rotary(self.max_length)
-        dtype = kernels.cache_dtype(decoder.dtype)
-        self._caches = [
-            kernels.new_cache(pages, config.kv_heads, config.head_dim, dtype)
-            for _ in range(config.layers)
-        ]
-        self._work = decoder.new_workspace(max_rows)
-        self._picked_work = decoder.new_workspace(LOGIT_ROWS)
-        self._rows = Upload(kernels, 2, max_rows)  # slot, position
-        self._picks = Upload(kernels, 3, LOGIT_ROWS)  # slot, position, row
-        width = min(vocab_size, config.vocab_size)
-        self._logits = kernels.new_activations(LOGIT_ROWS, width, torch.float32)
-        self._ids = torch.zeros(LOGIT_ROWS, dtype=torch.int32, device=kernels.device)
-        self._leads = torch.zeros(LOGIT_ROWS, device=kernels.device)
-        self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
-        self._batch = Batch()
+        self.kernels, self.slots, self.max_rows = decoder.kernels, slots, max_rows
+        self.max_length = min(max_length, decoder.config.context_length)
+        self._model = decoder.allocate(pages=pages, max_rows=max_rows, max_length=self.max_length)
+        self._plan = self._new_words(_FIELDS, max_rows).fill_(PADDING)
+        # A draft's vocabulary may be padded to another size than the target's.
+        width = min(slots.layout.limits.vocab_size, decoder.config.vocab_size)
+        logit_rows = min(self.kernels.logit_rows, max_rows)
+        self._logits = self.kernels.new_activations(logit_rows, width, torch.float32)
+        self._graphs: dict[tuple[int | None, int], Callable[[], None]] = {}
+        self._outputs = 0
 
     def warm_up(self) -> None:
-        """Capture a graph of every size, on nothing but padding, so that no request waits."""
-        self._rows.write([], [])
-        self._pick([])
-        for size in self.kernels.graph_sizes:
-            self._replay(self._forward, min(size, self.max_rows))
-            for run in (self._project, self._extend):
-                self._replay(run, min(size, self.max_rows, LOGIT_ROWS))
+        """Compile every kernel and capture every graph, so that no request waits for one."""
+        for size in self.kernels.graph_sizes or (1, 2):
+            self._graph(None, size)
+            for first in range(0, self.max_rows, len(self._logits)):
+                self._graph(first, size)
 
-    def forward(self, batch: Batch) -> None:
-        self._batch = batch
-        self.seating.flush()
-        self._rows.write(batch.slots, batch.positions)
-        self._replay(self._forward, len(batch))
+    def launch(self, plan: Plan) -> None:
+        """Send the plan in one upload, and start the forward pass."""
+        size = self._plan.numel()
+        words = np.full(size + plan.edits.size, PADDING, np.int32)
+        words[size:] = plan.edits.ravel()
+        fields, rows = words[:size].reshape(_FIELDS, -1), len(plan.slots)
+        fields[_SLOT, :rows], fields[_POSITION, :rows] = plan.slots, plan.positions
+        outputs = np.concatenate((plan.sampled, plan.scored))
+        self._outputs, own = len(outputs), fields[:, : len(outputs)]
+        own[_ROW], own[_ALTERNATIVES] = outputs, plan.alternatives
+        own[_OUTPUT_SLOT], own[_OUTPUT_POSITION] = plan.slots[outputs], plan.positions[outputs]
+        own[_SAMPLED_SLOT, : len(plan.sampled)] = own[_OUTPUT_SLOT, : len(plan.sampled)]
 
-    def logits(self, picks: list[int]) -> tuple[Tensor, Rows]:
-        """For up to LOGIT_ROWS rows of the last forward pass. The next call overwrites them."""
-        self._pick(picks)
-        self._replay(self._project, len(picks))
-        return self._logits[: len(picks)], self._picked(len(picks))
+        sent = upload(words, self.kernels.device)
+        self._plan.view(-1).copy_(sent[:size])
+        if edits := plan.edits.shape[1]:
+            self.slots.edit(sent[size : size + edits], sent[size + edits :])
+        self._graph(None, rows)()
 
-    def extend(self, picks: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Sample a token after each of these rows and write it into its slot, all on the device.
+    def sample(self, masks: Sequence[bytes] = ()) -> None:
+        """Start on the outputs. Grammars' masks come only now, so they can be made meanwhile."""
+        if masks:
+            self.slots.set_masks(masks)
+        for first in range(0, self._outputs, len(self._logits)):
+            self._graph(first, min(self._outputs - first, len(self._logits)))()
 
-        Yields the ids and their leads in pieces; each piece overwrites the one before.
-        """
-        for piece in in_pieces(picks):
-            self._pick(piece)
-            self._replay(self._extend, len(piece))
-            yield self._ids[: len(piece)], self._leads[: len(piece)]
+    @abstractmethod
+    def _finish(self, piece: Piece) -> None:
+        """Call the kernels that turn logits into this model's results."""
 
-    def _replay(self, run: Callable[[int], None], count: int) -> None:
-        key = run.__name__, count
-        if key not in self._graphs:
-            self._graphs[key] = self._graph_for(run, count)
-        self._graphs[key]()
+    def _new_words(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.kernels.device)
 
-    def _graph_for(self, run: Callable[[int], None], count: int) -> Callable[[], None]:
-        """The graph of the next size up, whose spare rows are padding."""
+    def _graph(self, first: int | None, count: int) -> Callable[[], None]:
+        """For so many outputs from `first` on; with None, for a forward pass of so many rows."""
+        run, most = self._forward, self.max_rows
+        if first is not None:
+            run, most = functools.partial(self._piece, first), min(len(self._logits), most - first)
         size = next((size for size in self.kernels.graph_sizes or [count] if size >= count), None)
         if size is None:  # With this many rows, launching takes less time than computing.
             return functools.partial(run, count)
-        size = min(size, self.max_rows, size if run == self._forward else LOGIT_ROWS)
-        key = run.__name__, size
+        key = first, min(size, most)
         if key not in self._graphs:
-            self._graphs[key] = self.kernels.capture(functools.partial(run, size))
+            self._graphs[key] = self.kernels.capture(functools.partial(run, key[1]))
         return self._graphs[key]
 
-    def _pick(self, picks: list[int]) -> None:
-        slots, positions = self._batch.slots, self._batch.positions
-        self._picks.write([slots[row] for row in picks], [positions[row] for row in picks], picks)
-
-    def _picked(self, count: int) -> Rows:
-        return Rows(*self._picks.tensor[:2, :count])
-
     def _forward(self, count: int) -> None:
-        rows, work = Rows(*self._rows.tensor[:, :count]), self._work.first(count)
-        self._decoder.forward(self.seating.slots, rows, self._caches, self._rotary, work)
+        fields = self._plan[:, :count]
+        self._model.forward(self.slots.tables, Rows(fields[_SLOT], fields[_POSITION]))
 
-    def _project(self, count: int) -> None:
-        picks, work = self._picks.tensor[2, :count], self._picked_work.first(count)
-        self._decoder.logits(self._work, picks, work, self._logits[:count])
-
-    def _extend(self, count: int) -> None:
-        slots, rows, ids = self.seating.slots, self._picked(count), self._ids[:count]
-        self._project(count)
-        self.kernels.sample(self._logits[:count], slots, rows, ids, self._leads[:count])
-        self.kernels.append(ids, slots, rows)
-
-
-def in_pieces(rows: list[int]) -> Iterable[list[int]]:
-    return (rows[start : start + LOGIT_ROWS] for start in range(0, len(rows), LOGIT_ROWS))
+    def _piece(self, first: int, count: int) -> None:
+        outputs = slice(first, first + count)
+        fields, logits = self._plan[:, outputs], self._logits[:count]
+        self._model.logits(fields[_ROW], logits)
+        rows, sampled = (
+            Rows(fields[slots], fields[_OUTPUT_POSITION]) for slots in (_OUTPUT_SLOT, _SAMPLED_SLOT)
+        )
+        self._finish(Piece(outputs, logits, rows, sampled, fields[_ALTERNATIVES]))

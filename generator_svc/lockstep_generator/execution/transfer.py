@@ -1,11 +1,9 @@
 """Moves small tensors between host and device. Only `download` waits for the device."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lockstep_generator.data.slots import PADDING
-from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.data.slots import Array
 
 
 def pinned(values: Tensor, device: torch.device) -> Tensor:
@@ -17,31 +15,14 @@ def pinned(values: Tensor, device: torch.device) -> Tensor:
     return values.pin_memory() if device.type == "cuda" else values
 
 
-def download(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """The tensors on the host, after one wait for all of them."""
+def upload(values: Array, device: torch.device) -> Tensor:
+    return pinned(torch.from_numpy(values), device).to(device, non_blocking=True)
+
+
+def download(*tensors: Tensor) -> list[Array]:
+    """Copies of the tensors, which later passes cannot overwrite, after one wait for them all."""
     if tensors[0].is_cpu:
-        return tensors
-    copies = tuple(tensor.to("cpu", non_blocking=True) for tensor in tensors)  # These are pinned.
+        return [tensor.numpy().copy() for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=True, copy=True) for tensor in tensors]  # Pinned.
     torch.cuda.current_stream(tensors[0].device).synchronize()
-    return copies
-
-
-class Upload:
-    """An int32 [fields, capacity] tensor at a fixed address, as captured kernels need."""
-
-    def __init__(self, kernels: Kernels, fields: int, capacity: int) -> None:
-        self.tensor = torch.zeros(fields, capacity, dtype=torch.int32, device=kernels.device)
-        # Writing through NumPy is several times quicker than making a tensor from a list.
-        direct = self.tensor.is_cpu and not kernels.graph_sizes
-        self._direct = self.tensor.numpy() if direct else None
-
-    def write(self, *fields: list[int]) -> None:
-        """Fill the start of each field. Where batches are padded, the rest is PADDING."""
-        count = len(fields[0])
-        if self._direct is not None:
-            self._direct[:, :count] = fields
-        else:
-            values = np.full(self.tensor.shape, PADDING, np.int32)
-            values[:, :count] = fields
-            staged = pinned(torch.from_numpy(values), self.tensor.device)
-            self.tensor.copy_(staged, non_blocking=True)
+    return [copy.numpy() for copy in copies]

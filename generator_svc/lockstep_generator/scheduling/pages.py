@@ -6,7 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lockstep_generator.data.request import Token
+import numpy as np
+
+from lockstep_generator.data.scores import Scores
 
 
 def root_key(salt: str) -> bytes:
@@ -25,15 +27,13 @@ class Page:
     index: int
     holders: int = 1
     key: bytes | None = None
-    drafted: bool = False  # Whether the draft's keys and values are here too.
-    # The scores of this page's own tokens, with that many alternatives; -1 when there are none.
-    scores: tuple[Token, ...] = ()
-    alternatives: int = -1
+    scores: Scores | None = None  # Of its own tokens.
 
 
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
+        self.has_draft = np.zeros(size, bool)  # Whether the draft's keys and values are there too.
         # A stack, so that memory which was never touched is taken last.
         self._empty = list(reversed(range(size)))
         self._by_key: dict[bytes, Page] = {}
@@ -48,11 +48,13 @@ class PagePool:
 
     def take(self) -> Page:
         if self._empty:
-            return Page(self._empty.pop())
-        evicted, _ = self._idle.popitem(last=False)
-        assert evicted.key is not None
-        del self._by_key[evicted.key]
-        return Page(evicted.index)
+            index = self._empty.pop()
+        else:
+            evicted, _ = self._idle.popitem(last=False)
+            assert evicted.key is not None
+            index = self._by_key.pop(evicted.key).index
+        self.has_draft[index] = False
+        return Page(index)
 
     def hold(self, page: Page) -> None:
         page.holders += 1

@@ -6,10 +6,10 @@ the same tokens always give the same bits.
 
 from dataclasses import dataclass
 
-from lockstep_generator.data.request import Token
+from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.scheduling.pages import Page, PagePool
-from lockstep_generator.scheduling.sequence import Chunk, Sequence
+from lockstep_generator.scheduling.sequence import Sequence
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,6 @@ class Match:
     computed: int  # Where computing starts.
 
 
-def _full_pages(start: int, end: int) -> range:
-    """The pages that become full as the computed length goes from start to end."""
-    return range(start // PAGE_SIZE, end // PAGE_SIZE)
-
-
 class PrefixCache:
     def __init__(self, pool: PagePool, enabled: bool) -> None:
         self._pool = pool
@@ -31,49 +26,67 @@ class PrefixCache:
 
     def match(self, sequence: Sequence) -> Match:
         pages: list[Page] = []
-        for index in _full_pages(0, len(sequence.ids)) if self._enabled else ():
+        for index in self._full_pages(0, len(sequence.ids)):
             if (page := self._pool.find(sequence.key(index))) is None:
                 break
             pages.append(page)
         scored, prompt_length = sequence.scored, sequence.prompt_length
         for page in pages[scored // PAGE_SIZE :]:
-            if page.alternatives < (sequence.request.prompt_logprobs or 0):
+            if not _has_scores(page, sequence):
                 break
             scored = min(scored - scored % PAGE_SIZE + PAGE_SIZE, prompt_length)
         # A token is scored, or chosen, from the logits of the position before it.
         first_needed = scored if scored < prompt_length else len(sequence.ids)
         return Match(pages, scored, min(len(pages) * PAGE_SIZE, first_needed - 1))
 
-    def scores(self, sequence: Sequence, match: Match) -> list[Token]:
-        """The scores that a match gives a sequence."""
-        count = sequence.request.prompt_logprobs or 0
-        # Counted from a page's end, as the first page has no score for its first token.
-        return [
-            match.pages[at // PAGE_SIZE].scores[at % PAGE_SIZE - PAGE_SIZE].with_alternatives(count)
-            for at in range(sequence.scored, match.scored)
-        ]
+    def take_scores(self, sequence: Sequence, match: Match) -> None:
+        """Give a sequence the scores that its match holds. They are shared, not copied."""
+        while sequence.scored < match.scored:
+            index, offset = divmod(sequence.scored, PAGE_SIZE)
+            scores = match.pages[index].scores
+            assert scores is not None
+            # Counted from the page's end, as the first page has no score for its first token.
+            scores = scores[offset - PAGE_SIZE :][: match.scored - sequence.scored]
+            count = sequence.request.prompt_logprobs or 0
+            sequence.unsent_scores.append(scores.with_alternatives(count))
+            sequence.scored += len(scores)
+            sequence.uncached_scores = []
 
-    def coming(self, chunk: Chunk) -> set[bytes]:
-        """The keys of the pages that this chunk will publish."""
-        filled = _full_pages(chunk.start, chunk.end) if self._enabled else ()
-        return {chunk.sequence.key(index) for index in filled}
+    def in_progress(self, sequence: Sequence, computed: int) -> list[bytes]:
+        """The keys of the pages that a sequence which has come this far will publish next."""
+        end = min(computed + 1 + PAGE_SIZE, len(sequence.ids))
+        return [sequence.key(index) for index in self._full_pages(computed, end)]
 
     def next_needed(self, sequence: Sequence, match: Match) -> bytes | None:
         """The key of the first full page that a match leaves the sequence to compute."""
-        index = (match.computed + 1) // PAGE_SIZE
-        return sequence.key(index) if index < len(sequence.ids) // PAGE_SIZE else None
+        missing = self._full_pages(match.computed + 1, len(sequence.ids))
+        return sequence.key(missing[0]) if missing else None
 
-    def publish(self, sequence: Sequence, start: int, scores: list[Token]) -> None:
-        """Offer the pages filled since `start`. `scores` are the sequence's newest."""
-        if not self._enabled:
+    def keep_scores(self, sequence: Sequence, scores: Scores) -> None:
+        """Hold a sequence's newest scores, which `publish` will put with their pages."""
+        if self._enabled:
+            sequence.uncached_scores.append(scores)
+
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offer the pages that became full as the computed length went from start to end."""
+        filled = self._full_pages(start, end)
+        pages = [self._pool.publish(sequence.pages[at], sequence.key(at)) for at in filled]
+        if not sequence.uncached_scores:
             return
-        unfiled = sequence.unfiled_scores
-        unfiled.update(enumerate(scores, sequence.scored - len(scores)))
-        for index in _full_pages(start, sequence.computed):
-            page = self._pool.publish(sequence.pages[index], sequence.key(index))
-            if unfiled:
-                positions = range(max(1, index * PAGE_SIZE), (index + 1) * PAGE_SIZE)
-                own = tuple(unfiled.pop(at) for at in positions if at in unfiled)
-                count = sequence.request.prompt_logprobs or 0
-                if len(own) == len(positions) and count > page.alternatives:
-                    page.scores, page.alternatives = own, count
+        scores = Scores.join(sequence.uncached_scores)
+        origin = sequence.scored - len(scores)  # The position of the first of them.
+        for index, page in zip(filled, pages, strict=True):
+            first, last = max(1, index * PAGE_SIZE) - origin, (index + 1) * PAGE_SIZE - origin
+            if first >= 0 and last <= len(scores) and not _has_scores(page, sequence):
+                page.scores = Scores.join([scores[first:last]])
+        rest = scores[max(0, filled.stop * PAGE_SIZE - origin) :]
+        sequence.uncached_scores = [rest] if len(rest) else []
+
+    def _full_pages(self, start: int, end: int) -> range:
+        return range(start // PAGE_SIZE, end // PAGE_SIZE) if self._enabled else range(0)
+
+
+def _has_scores(page: Page, sequence: Sequence) -> bool:
+    """With as many alternatives as the sequence wants."""
+    wanted = sequence.request.prompt_logprobs or 0
+    return page.scores is not None and page.scores.alternatives >= wanted

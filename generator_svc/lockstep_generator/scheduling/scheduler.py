@@ -1,167 +1,144 @@
-"""Plans each step within its budgets of tokens, slots and pages, and commits what it computed."""
+"""Continuous batching with chunked prefill: schedules each step, and commits what it computed.
 
-import math
-from itertools import islice
+A GPU is idle while this runs, so it works on arrays. Its only loops are over the few sequences that
+start, end, are being scored or cross a page.
+"""
+
+import numpy as np
 
 from lockstep.errors import LockstepError
-from lockstep_generator.data.request import Token
-from lockstep_generator.data.slots import pages_for
+from lockstep.settings import MAX_GUESSES
+from lockstep_generator.data.plan import Outputs, ranges, within
+from lockstep_generator.data.scores import Scores
+from lockstep_generator.data.slots import PAGE_SIZE, Array, SlotLayout, pages_for
+from lockstep_generator.scheduling.allocator import Allocator
+from lockstep_generator.scheduling.fair_queue import FAIR_TURN, FairQueue
 from lockstep_generator.scheduling.pages import PagePool
-from lockstep_generator.scheduling.prefix_cache import Match, PrefixCache
-from lockstep_generator.scheduling.sequence import Chunk, Sequence, Update
+from lockstep_generator.scheduling.prefix_cache import PrefixCache
+from lockstep_generator.scheduling.sequence import Sequence
+from lockstep_generator.scheduling.slot_table import SlotTable
+from lockstep_generator.scheduling.step import Accepted, Commit, Step
+from lockstep_generator.scheduling.token_budget import share_tokens
 
-# A cached prompt takes none of the step's budget, but finding and seating it takes time.
-_MATCHED_TOKENS_A_STEP = 2**16
+_NOT_FINITE = "The model's logits are not finite."
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the newest sequence gives up its own."""
-
-    def __init__(self, pages: int, slots: int, step_tokens: int, prefix_cache: bool) -> None:
-        self.pool = PagePool(pages)
-        # Both are ordered sets, oldest first.
-        self.running: dict[Sequence, None] = {}
-        self.waiting: dict[Sequence, None] = {}
-        self.preemptions = 0
-        self._cache = PrefixCache(self.pool, prefix_cache)
-        self._free_slots = list(reversed(range(slots)))
+    def __init__(
+        self, layout: SlotLayout, pages: int, step_tokens: int, prefix_cache: bool
+    ) -> None:
+        self.table, self.pool = SlotTable(layout), PagePool(pages)
+        self._queue, self._cache = FairQueue(layout.count), PrefixCache(self.pool, prefix_cache)
+        self.running, self.waiting = self._queue.running, self._queue.waiting
+        self._allocator = Allocator(self.table, self.pool, self._cache, self._queue)
         self._step_tokens = step_tokens
-        self._budget = 0  # What is left of this step's tokens.
-        self._cached_scores: dict[Sequence, list[Token]] = {}  # Until the step is committed.
-
-    def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence] = None
-
-    def remove(self, sequence: Sequence) -> None:
-        """Forget a sequence, wherever it is, if anywhere."""
-        self.waiting.pop(sequence, None)
-        self._cached_scores.pop(sequence, None)
-        if sequence in self.running:
-            del self.running[sequence]
-            self.pool.release(sequence.pages)
-            self._free_slots.append(sequence.slot)
-            sequence.pages = []
-
-    def plan(self) -> list[Chunk]:
-        """The known tokens to compute next. Only the newest sequence can be short of budget."""
-        self._budget = self._step_tokens
-        chunks = [
-            self._chunk(sequence)
-            for sequence in list(self.running)
-            if sequence in self.running and self._make_room(sequence)
-        ]
-        return chunks + self._admit(chunks)
+        self._full_steps = 0
 
     @property
-    def planned_rows(self) -> int:
-        return self._step_tokens - self._budget
+    def preemptions(self) -> int:
+        return self._allocator.preemptions
 
-    def has_room_for_guess(self, chunk: Chunk) -> bool:
-        """A guess takes only what known tokens have left of the step's tokens and pages."""
-        sequence, length = chunk.sequence, chunk.end + chunk.guesses + 1
-        return (
-            self._budget > 0
-            and length < sequence.max_length  # The last token is sampled anyway.
-            and pages_for(length) <= len(sequence.pages) + self.pool.available
-        )
+    def add(self, sequence: Sequence) -> None:
+        self._queue.add(sequence)
 
-    def add_guess(self, chunk: Chunk) -> bool:
-        """Lengthen a chunk by one guess, and say whether that took a new page."""
-        pages = len(chunk.sequence.pages)
-        self._budget -= 1
-        chunk.guesses += 1
-        self._grow(chunk.sequence, chunk.end + chunk.guesses)
-        return len(chunk.sequence.pages) > pages
+    def remove(self, sequence: Sequence) -> None:
+        """Forget a sequence, wherever it is, if anywhere. It may be in a step that is running."""
+        self._allocator.release(sequence)
+        self._queue.remove(sequence)
 
-    def commit(self, chunk: Chunk, scores: list[Token], samples: list[Token]) -> Update:
-        """Take a chunk's results. A sample counts only if each guess before it was kept."""
-        sequence = chunk.sequence
-        update = Update(sequence, self._cached_scores.pop(sequence, []) + scores)
-        for token in samples:
-            update.tokens.append(token)
-            sequence.ids.append(token.id)
-            if not token.drafted or sequence.finish_reason:
-                break
-        try:
-            if any(math.isnan(token.logprob) for token in scores + update.tokens):
-                raise LockstepError("The model's logits are not finite.")
-            if sequence.grammar and samples and not sequence.finish_reason:
-                sequence.grammar.advance([token.id for token in update.tokens])
-        except LockstepError as error:
-            self.remove(sequence)
-            return Update(sequence, error=error)
+    def schedule(self) -> Step:
+        """The known tokens to compute next. The last step must have been committed."""
+        self._allocator.grow_running()
+        self._allocator.admit(self._step_tokens)
+        table = self.table
+        slots = table.in_use.nonzero()[0]
+        counts = table.length[slots] - table.computed[slots]
+        if counts.sum() > self._step_tokens:
+            self._full_steps += 1
+            by_priority = self._full_steps % FAIR_TURN != 0
+            counts = share_tokens(table, slots, self._step_tokens, by_priority)
+            slots, counts = slots[counts > 0], counts[counts > 0]
+        return Step.of(table, slots, counts)
 
-        sequence.scored += len(scores)
-        # Guesses past the sequence's end had nothing to be checked against.
-        checked = len(update.tokens) if sequence.finish_reason else chunk.guesses
-        sequence.guesses += min(chunk.guesses, checked)
-        sequence.kept_guesses += sum(token.drafted for token in update.tokens)
-        sequence.computed = len(sequence.ids) - 1 if samples else chunk.end
-        sequence.drafted = min(sequence.drafted, sequence.computed)
-        self._cache.publish(sequence, chunk.start, scores)
+    def room_for_guesses(self, step: Step, chunks: Array) -> Array:
+        """For each alone. Guesses take only what known tokens have left of the tokens and pages."""
+        slots, guesses = step.slots[chunks], step.guesses[chunks]
+        reach = (self.table.page_count[slots] + self.pool.available) * PAGE_SIZE
+        reach = np.minimum(reach, self.table.max_length[slots] - 1)  # The last is sampled anyway.
+        room = np.minimum(reach - step.ends[chunks], MAX_GUESSES) - guesses
+        fitting: Array = np.minimum(room, self._step_tokens - step.rows)
+        return fitting
 
-        if sequence.finish_reason and (samples or chunk.end == len(sequence.ids)):
-            update.finish_reason = sequence.finish_reason
-            self.remove(sequence)
-        else:
-            needed = pages_for(len(sequence.ids))  # The rest held guesses that were not kept.
-            self.pool.release(sequence.pages[needed:])
-            del sequence.pages[needed:]
-        return update
+    def add_guesses(self, step: Step, chunks: Array, wanted: Array) -> Array:
+        """Lengthen chunks by guesses that each has room for. Together they may get fewer."""
+        slots, ends = step.slots[chunks], step.ends[chunks] + step.guesses[chunks]
+        counts = within(self._step_tokens - step.rows, wanted)
+        lengths = ends + counts
+        if len(short := (self.table.page_count[slots] * PAGE_SIZE < lengths).nonzero()[0]):
+            for chunk, length in zip(chunks[short].tolist(), lengths[short].tolist(), strict=True):
+                self._allocator.grow(step.sequences[chunk], length)
+            counts = np.minimum(counts, self.table.page_count[slots] * PAGE_SIZE - ends)
+        step.guesses[chunks] += counts
+        step.rows += int(counts.sum())
+        return counts
 
-    def _chunk(self, sequence: Sequence, just_admitted: bool = False) -> Chunk:
-        count = min(len(sequence.ids) - sequence.computed, self._budget)
-        self._budget -= count
-        return Chunk(sequence, sequence.computed, sequence.computed + count, just_admitted)
+    def commit(self, step: Step, outputs: Outputs, accepted: Accepted) -> Commit:
+        """Only what the next step depends on. The engine makes the updates from the result."""
+        table, slots, counts = self.table, step.slots, accepted.counts
+        live = table.in_use[slots]
+        self._add_scores(step, outputs)
+        failed = _failures(step, accepted)
+        sound = live & ~failed
 
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        missing = pages_for(length) - len(sequence.pages)
-        if missing > self.pool.available:
-            return False
-        sequence.pages += [self.pool.take() for _ in range(missing)]
-        return True
+        ids, start = accepted.scores.ids, 0
+        table.write_tokens(slots.repeat(counts), ranges(step.ends, counts), ids)
+        listed = ids.tolist()
+        for sequence, end in zip(step.sequences, counts.cumsum().tolist(), strict=True):
+            sequence.ids += listed[start:end]
+            start = end
+        length = table.length[slots] + counts
+        computed = step.ends + counts - step.samples  # The last sample has not been computed.
+        table.length[slots], table.computed[slots] = length, computed
+        table.draft_computed[slots] = np.minimum(table.draft_computed[slots], computed)
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Find pages for a running sequence; false if it had to give up its own."""
-        while sequence in self.running and not self._grow(sequence, len(sequence.ids)):
-            newest = next(reversed(self.running))
-            self.remove(newest)
-            self.waiting = {newest: None} | self.waiting
-            self.preemptions += 1
-        return sequence in self.running
+        filled = (sound & (computed // PAGE_SIZE > step.starts // PAGE_SIZE)).nonzero()[0]
+        spans = filled.tolist(), step.starts[filled].tolist(), computed[filled].tolist()
+        for chunk, start, end in zip(*spans, strict=True):
+            self._cache.publish(step.sequences[chunk], start, end)
 
-    def _admit(self, planned: list[Chunk]) -> list[Chunk]:
-        if not self.waiting:
-            return []
-        chunks, matched = [], 0
-        coming = {key for chunk in planned for key in self._cache.coming(chunk)}
-        for sequence in list(islice(self.waiting, len(self._free_slots))):
-            if self._budget == 0 or matched > _MATCHED_TOKENS_A_STEP:
-                break
-            matched += len(sequence.ids)
-            match = self._cache.match(sequence)
-            if self._cache.next_needed(sequence, match) in coming:
-                continue  # This step computes its prefix for another, so it waits for the next.
-            if not self._slot(sequence, match):
-                break
-            chunks.append(self._chunk(sequence, just_admitted=True))
-            coming |= self._cache.coming(chunks[-1])
-        return chunks
+        stopped = table.is_stop[slots, table.tables.tokens[slots, length - 1]]
+        finished = step.samples & (stopped | (length == table.max_length[slots]))
+        finished |= computed == length  # It was not to generate, and has been computed.
+        for chunk in (live & (finished | failed)).nonzero()[0].tolist():
+            self.remove(step.sequences[chunk])
+        spare = table.in_use[slots] & (table.page_count[slots] > pages_for(length))
+        for chunk in spare.nonzero()[0].tolist():
+            self._allocator.trim(step.sequences[chunk])
+        return Commit(step, accepted, live, failed, finished)
 
-    def _slot(self, sequence: Sequence, match: Match) -> bool:
-        """Start a sequence, if there are pages for all of its known tokens."""
-        held = sum(page.holders > 0 for page in match.pages)
-        if pages_for(len(sequence.ids)) - held > self.pool.available:
-            return False
-        for page in match.pages:
-            self.pool.hold(page)
-        sequence.pages = list(match.pages)
-        self._grow(sequence, len(sequence.ids))
-        self._cached_scores[sequence] = self._cache.scores(sequence, match)
-        sequence.slot = self._free_slots.pop()
-        sequence.scored, sequence.computed, sequence.drafted = match.scored, match.computed, 0
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(match.computed, sequence.prompt_length)
-        del self.waiting[sequence]
-        self.running[sequence] = None
-        return True
+    def _add_scores(self, step: Step, outputs: Outputs) -> None:
+        end = len(outputs.scores) - sum(map(len, step.scoring.values()))
+        for chunk, positions in step.scoring.items():
+            sequence, start, end = step.sequences[chunk], end, end + len(positions)
+            count = sequence.request.prompt_logprobs or 0
+            scores = Scores.join([outputs.scores[start:end].with_alternatives(count)])
+            if np.isnan(scores.logprobs).any():
+                sequence.error = LockstepError(_NOT_FINITE)
+            sequence.scored += len(scores)
+            sequence.unsent_scores.append(scores)
+            self._cache.keep_scores(sequence, scores)
+            self.table.is_scoring[sequence.slot] = sequence.scored < sequence.prompt_length
+
+
+def _failures(step: Step, accepted: Accepted) -> Array:
+    """Which chunks' sequences end with an error: from their grammar, scores or samples."""
+    suspects = [*step.constrained.nonzero()[0].tolist(), *step.scoring]
+    if len(broken := np.isnan(accepted.scores.logprobs).nonzero()[0]):
+        for chunk in accepted.counts.cumsum().searchsorted(broken, side="right").tolist():
+            sequence = step.sequences[chunk]
+            sequence.error = sequence.error or LockstepError(_NOT_FINITE)
+            suspects.append(chunk)
+    failed = np.zeros(len(step.slots), bool)
+    for chunk in suspects:
+        failed[chunk] = step.sequences[chunk].error is not None
+    return failed

@@ -1,40 +1,51 @@
-"""A request on its way through the engine.
+"""One sample of one prompt, on its way through the engine.
 
 There is no prefill or decode phase: computed tokens catch up with known tokens, and each time they
 do, at least one more becomes known.
 """
 
+import enum
 from dataclasses import dataclass, field
 
 from lockstep.errors import LockstepError
 from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.request import FinishReason, Request, Token
+from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.scheduling.pages import Page, page_key, root_key
 
 
+class State(enum.Enum):
+    WAITING = enum.auto()  # It has not run yet.
+    RUNNING = enum.auto()
+    PREEMPTED = enum.auto()
+    FINISHED = enum.auto()  # Or cancelled, or failed.
+
+
 class Sequence:
     def __init__(self, request: Request, limits: Limits, grammar: Grammar | None = None) -> None:
-        self.request, self.grammar = request, grammar
+        self.request, self.grammar, self.state = request, grammar, State.WAITING
         self.ids = [*request.prompt_ids, *request.resumed_ids]
         self.prompt_length = len(request.prompt_ids)
         self.max_length = self.prompt_length + limits.max_tokens(request)
         self.stop_ids = limits.stop_ids(request)
+        self.cached_tokens: int | None = None
+        self.guesses = self.kept_guesses = 0
+        self.error: LockstepError | None = None  # The next commit ends the sequence with it.
+        self._keys = [root_key(request.cache_salt)]
+        self._grammar_length = len(self.ids)  # How many of the ids the grammar has seen.
+
         # The next prompt token to score.
         self.scored = 1 + request.resumed_prompt_rows
         if request.prompt_logprobs is None:
             self.scored = self.prompt_length
-        self.unfiled_scores: dict[int, Token] = {}  # By position, until their page is full.
-        self.cached_tokens: int | None = None
-        self.guesses = self.kept_guesses = 0
-        self._keys = [root_key(request.cache_salt)]
+        self.unsent_scores: list[Scores] = []
+        self.uncached_scores: list[Scores] = []  # The newest, until their page is full.
 
-        # While it runs:
-        self.slot = -1
+        self.awaited_page: bytes | None = None  # While it waits: one that another is computing.
+        self.slot = 0  # This and the pages count only while it is running.
         self.pages: list[Page] = []
-        self.computed = 0  # Positions whose keys and values the target has.
-        self.drafted = 0  # The same for the draft.
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -50,33 +61,18 @@ class Sequence:
             self._keys.append(page_key(self._keys[-1], self.ids[start : start + PAGE_SIZE]))
         return self._keys[page + 1]
 
+    def advanced_grammar(self) -> Grammar | None:
+        """Its grammar after all known ids; None if it has none, or if that has failed.
 
-@dataclass(slots=True)
-class Chunk:
-    """A sequence's part in a step: the known positions from start to end, then any guesses."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    just_admitted: bool = False
-    guesses: int = 0
-
-    @property
-    def rows(self) -> range:
-        return range(self.start, self.end + self.guesses)
-
-    @property
-    def scoring_rows(self) -> range:
-        """The positions whose logits score a prompt token."""
-        sequence = self.sequence
-        return range(sequence.scored - 1, min(self.end, sequence.prompt_length - 1))
-
-    @property
-    def sampling_rows(self) -> range:
-        """The positions whose logits choose a token."""
-        if self.end < len(self.sequence.ids) or self.sequence.finish_reason:
-            return range(0)
-        return range(self.end - 1, self.end + self.guesses)
+        This makes a mask, which takes time, so it is put off until the mask is needed.
+        """
+        if self.grammar and self._grammar_length < len(self.ids):
+            unseen, self._grammar_length = self.ids[self._grammar_length :], len(self.ids)
+            try:
+                self.grammar.advance(unseen)
+            except LockstepError as error:
+                self.error = error
+        return None if self.error else self.grammar
 
 
 @dataclass(slots=True)
@@ -84,7 +80,7 @@ class Update:
     """What a step adds to a sequence."""
 
     sequence: Sequence
-    prompt_tokens: list[Token] = field(default_factory=list)
+    scores: list[Scores] = field(default_factory=list)  # Of prompt tokens.
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: LockstepError | None = None

@@ -36,7 +36,7 @@ class Inbox:
             self._ready.clear()
             parts, self._parts = self._parts, []
             last = parts[-1]
-            scores = [token for part in parts for token in part.prompt_tokens]
+            scores = [each for part in parts for each in part.scores]
             tokens = [token for part in parts for token in part.tokens]
             if scores or tokens or last.finish_reason:
                 yield Update(last.sequence, scores, tokens, last.finish_reason)
@@ -58,7 +58,7 @@ class Delivery:
 
     def deliver(self, updates: Iterable[Update]) -> None:
         for update in updates:
-            news = update.prompt_tokens or update.tokens or update.finish_reason or update.error
+            news = update.scores or update.tokens or update.finish_reason or update.error
             if news and (inbox := self.inboxes.get(update.sequence)):
                 if inbox.put(update):
                     self._held.add(inbox)

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2 as pb
@@ -56,16 +57,16 @@ def _read_constraint(message: pb.Constraint) -> Constraint | None:
 
 
 def write_update(update: Update) -> Iterator[pb.GenerateResponse]:
-    """At least one message."""
-    scores, tokens, sequence = update.prompt_tokens, update.tokens, update.sequence
-    starts = range(0, max(1, len(scores) + len(tokens)), _TOKENS_A_MESSAGE)
+    """At least one message. Each is made only when it is asked for."""
+    scores = chain.from_iterable(part.tokens() for part in update.scores)
+    tokens, sequence = iter(update.tokens), update.sequence
+    total = sum(map(len, update.scores)) + len(update.tokens)
+    starts = range(0, max(1, total), _TOKENS_A_MESSAGE)
     for start in starts:
-        end = start + _TOKENS_A_MESSAGE
+        prompt_tokens = list(map(_write_token, islice(scores, _TOKENS_A_MESSAGE)))
+        room = _TOKENS_A_MESSAGE - len(prompt_tokens)
         message = pb.GenerateResponse(
-            prompt_tokens=map(_write_token, scores[start:end]),
-            tokens=map(
-                _write_token, tokens[max(0, start - len(scores)) : max(0, end - len(scores))]
-            ),
+            prompt_tokens=prompt_tokens, tokens=map(_write_token, islice(tokens, room))
         )
         if update.finish_reason and start == starts[-1]:
             finish = pb.Finish(

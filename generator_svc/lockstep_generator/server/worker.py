@@ -10,7 +10,7 @@ from queue import SimpleQueue
 from lockstep.errors import LockstepError, OverloadedError
 from lockstep_generator.engine.loop import Engine
 from lockstep_generator.execution.failures import DeviceLostError, report
-from lockstep_generator.scheduling.sequence import Sequence, Update
+from lockstep_generator.scheduling.sequence import Sequence, State, Update
 from lockstep_generator.server.counters import Counters
 from lockstep_generator.server.delivery import Delivery, Inbox
 
@@ -33,9 +33,13 @@ class Worker:
         self._thread.start()
 
     @contextmanager
-    def running(self, sequence: Sequence) -> Iterator[Inbox]:
-        """Run a sequence for as long as the block lasts, and give its updates."""
-        if len(self._inboxes) - len(self.engine.scheduler.running) >= self._max_waiting:
+    def running(self, sequence: Sequence, uncounted: int = 0) -> Iterator[Inbox]:
+        """Run a sequence for as long as the block lasts, and give its updates.
+
+        So many `uncounted` sequences are left out of the length of the queue.
+        """
+        waiting = len(self._inboxes) - len(self.engine.scheduler.running)
+        if waiting - uncounted >= self._max_waiting:
             raise OverloadedError(f"The queue is full: --max-waiting is {self._max_waiting}.")
         inbox = self._inboxes[sequence] = Inbox()
         self._orders.put((self.engine.add, sequence))
@@ -83,10 +87,8 @@ class Worker:
             raise  # No request is to blame, so none is failed: they resume on another replica.
         except Exception as cause:
             error = report(cause)
-        # Any sequence of the step may be half committed, or gone without its last update.
-        waiting = self.engine.scheduler.waiting
-        failed = [sequence for sequence in self._inboxes.copy() if sequence.slot >= 0]
-        failed = [sequence for sequence in failed if sequence not in waiting]
+        # Any sequence that has run may be half committed, or gone without its last update.
+        failed = [it for it in self._inboxes.copy() if it.state is not State.WAITING]
         for sequence in failed:
             self.engine.cancel(sequence)
         return [Update(sequence, error=error) for sequence in failed]

@@ -4,148 +4,137 @@ A guess saves one token's time if it and all before it are kept. It takes one mo
 target's pass and, from the draft, its share of a draft pass. Every term is measured as we go.
 """
 
-import math
-from collections import defaultdict
-from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+import numpy as np
 
-from lockstep_generator.scheduling.sequence import Sequence, Update
-from lockstep_generator.speculation.estimates import Odds, PassCost
+from lockstep_generator.data.slots import Array
+from lockstep_generator.scheduling.step import Accepted
+from lockstep_generator.speculation.estimates import AcceptanceRates, PassCost
+from lockstep_generator.speculation.lookup import LONGEST_MATCH
 from lockstep_generator.speculation.policy import Policy
-from lockstep_generator.speculation.run import Guess, Run
+from lockstep_generator.speculation.runs import Proposals, Runs
 
 # Evidence fades each step, even while the draft rests, so a draft that did badly is tried again.
 _FADE_OVERALL, _FADE_SEQUENCE = 0.997, 0.97
 _DRAFT_PRIOR = 0.7
 _SHORTEST_HORIZON = 64  # Tokens that a sequence is expected to go on for, at least.
 
-
-@dataclass
-class _Record:
-    """How guesses fared: the draft's in all and by its lead, and lookup's by match length."""
-
-    draft: Odds = field(default_factory=Odds)
-    by_lead: defaultdict[int, Odds] = field(default_factory=lambda: defaultdict(Odds))
-    by_match: defaultdict[int, Odds] = field(default_factory=lambda: defaultdict(Odds))
-
-    def fade(self, factor: float) -> None:
-        for odds in (self.draft, *self.by_lead.values(), *self.by_match.values()):
-            odds.fade(factor)
-
-
-def _lead_class(lead: float) -> int:
-    return int(3 * math.log2(1 + lead)) if lead < 7 else 9  # NaN lands in the last too.
-
-
-def _match_class(length: int) -> int:
-    return int(2 * math.log2(length))
+# Acceptance is counted for these kinds of guess: any of the draft's, then lookup's by the length of
+# the match. The draft's are also counted by its margin over its second choice.
+_DRAFT = 0
+_KIND_OF_MATCH = (2 * np.log2(np.maximum(np.arange(LONGEST_MATCH + 1), 2))).astype(int)
+_MARGIN_EDGES = 2 ** (np.arange(1, 10) / 3) - 1
 
 
 class AdaptiveDepth(Policy):
-    def __init__(self, target_cost: PassCost, draft_cost: PassCost | None) -> None:
+    def __init__(self, target_cost: PassCost, draft_cost: PassCost | None, slots: int) -> None:
         self._target = target_cost
         self._draft = draft_cost or target_cost  # Unused with no draft.
-        self._overall = _Record()
-        self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
+        kinds = _KIND_OF_MATCH.max() + 1
+        self._overall, self._by_slot = AcceptanceRates(kinds), AcceptanceRates(slots, kinds)
+        self._by_margin = AcceptanceRates(len(_MARGIN_EDGES) + 1)
+        self._admissions = np.zeros(slots, np.int64)  # Whose rates each slot holds.
         # Recent steps' tokens and time, each against what plain decoding would have had.
         self._yield = self._effort = 1.0
-        self._token_seconds = self._plain_token_seconds = self._draft_share = 0.0
-        self._draft_backlog = 0.0  # The draft's work that a GPU still has to do in this step.
 
-    def begin(self, runs: list[Run]) -> None:
-        for run in runs:
-            if run.chunk.sequence not in self._records:
-                self._records[run.chunk.sequence] = _Record()
-        self._plain_token_seconds = self._target(len(runs)) / max(1, len(runs))
-        self._token_seconds = self._plain_token_seconds * min(1.0, self._effort / self._yield)
-        self._draft_share = self._draft(len(runs)) / max(1, len(runs))
-        self._draft_backlog = 0.0
+        # For the step that is being planned:
+        self._token_seconds = self._draft_share = 0.0
+        self._draft_chance = self._affordable_lag = np.zeros(0)  # By run.
 
-    def rate_lookup(self, run: Run, match_length: int, rows: int, behind: int | None) -> float:
-        kind = _match_class(match_length)
-        overall = self._overall.by_match[kind].chance(match_length / (match_length + 4), 4)
-        chance = self._records[run.chunk.sequence].by_match[kind].chance(overall, 4)
-        gain = self._gain(run, chance, rows)
-        rival = 0.0
-        if behind is not None and self._worth_catching_up(run, behind):
+    def begin(self, runs: Runs) -> None:
+        if len(new := runs.slots[self._admissions[runs.slots] != runs.admissions]):
+            self._by_slot.fade(new, 0.0)
+            self._admissions[runs.slots] = runs.admissions
+        plain_token_seconds = self._target(len(runs)) / len(runs)
+        self._token_seconds = plain_token_seconds * min(1.0, self._effort / self._yield)
+        self._draft_share = self._draft(len(runs)) / len(runs)
+        overall = self._overall.chance(_DRAFT, _DRAFT_PRIOR, 2)
+        self._draft_chance = self._by_slot.chance((runs.slots, _DRAFT), overall, 8)
+        # A draft saves about chance² of the time of plain decoding, which must earn back the time
+        # that it takes to read the tokens it has not seen.
+        horizon = np.minimum(runs.remaining, np.maximum(runs.generated, _SHORTEST_HORIZON))
+        saved = horizon * self._draft_chance**2
+        self._affordable_lag = 1 + saved * (plain_token_seconds / self._draft.per_row)
+
+    def rate_lookup(self, runs: Runs, which: Array, lengths: Array, lag: Array) -> Array:
+        kinds = _KIND_OF_MATCH[lengths]
+        overall = self._overall.chance(kinds, lengths / (lengths + 4), 4)
+        chances = self._by_slot.chance((runs.slots[which, None], kinds), overall, 4) * (lengths > 0)
+        savings = (runs.chance[which, None] * self._token_seconds) * chances.cumprod(axis=1)
+        if lag.any():
             # The draft reads the same earlier text, so it tends to be right where either would be.
-            either = 1 - (1 - chance) * (1 - self._draft_chance(run))
-            rival = max(0.0, self._gain(run, either, rows) - self._draft_share)
-        return chance if gain > rival else 0.0
+            misses = 1 / np.maximum(chances, 1e-9) - 1
+            better = savings * misses * self._draft_chance[which, None] > self._draft_share
+            lags = lag[:, None] + np.arange(lengths.shape[1])
+            better &= (lag > 0)[:, None] & (lags <= self._affordable_lag[which, None])
+            savings *= np.logical_and.accumulate(~better, axis=1)
+        worth: Array = chances * self._pays(runs, savings)
+        return worth
 
-    def rate_forced(self, run: Run, rows: int) -> float:
-        return float(self._gain(run, 1.0, rows) > 0)
+    def rate_forced(self, runs: Runs, run: int) -> float:
+        return float(self._pays(runs, runs.chance[run : run + 1] * self._token_seconds)[0])
 
-    def wants_draft(self, behind: dict[Run, int], rows: int) -> list[Run]:
-        gains: dict[Run, float] = {}
-        for run in sorted(behind, key=lambda run: -run.chance * self._draft_chance(run)):
-            gain = self._gain(run, self._draft_chance(run), rows + len(gains))
-            pays = gain > self._draft.of_next_row(len(gains) + 1)
-            if pays and self._worth_catching_up(run, behind[run]):
-                gains[run] = gain
-        return list(gains) if gains and sum(gains.values()) > self._draft(len(gains)) else []
+    def wants_draft(self, runs: Runs, which: Array, lag: Array) -> Array:
+        which = which[lag <= self._affordable_lag[which]]
+        savings = runs.chance[which] * self._draft_chance[which] * self._token_seconds
+        order = (-savings).argsort(kind="stable")
+        gains = savings[order] - self._target.of_next_rows(runs.step.rows, len(which))
+        count = np.count_nonzero(gains > self._draft.of_next_rows(1, len(which)))
+        chosen: Array = which[order[: count if gains[:count].sum() > self._draft(count) else 0]]
+        return chosen
 
-    def rate_drafted(self, run: Run, guess: Guess, rows: int) -> float:
-        chance = self._draft_chance(run)
-        if guess.lead is not None:
-            # The prior has the draft's share of misses fall off with its lead.
-            prior = chance ** (4 * math.exp(-guess.lead / 1.2) + 0.1) if guess.lead >= 0 else 0.0
-            chance = self._overall.by_lead[_lead_class(guess.lead)].chance(prior, 8)
-        return chance if self._gain(run, chance, rows) > 0 else 0.0
+    def rate_drafted(self, runs: Runs, guesses: Proposals) -> Array:
+        chances, margins = self._draft_chance[guesses.which], guesses.evidence
+        if guesses.are_on_host:
+            # The prior has the draft's share of misses fall off with its margin.
+            prior = np.where(margins >= 0, chances ** (4 * np.exp(margins / -1.2) + 0.1), 0.0)
+            chances = self._by_margin.chance(_MARGIN_EDGES.searchsorted(margins), prior, 8)
+        savings = runs.chance[guesses.which] * chances * self._token_seconds
+        worth: Array = chances * self._pays(runs, savings)
+        return worth
 
-    def timed_draft(self, rows: int, seconds: float, waited: bool) -> None:
+    def timed_draft(self, runs: Runs, rows: int, seconds: float, waited: bool) -> None:
         if waited:
             self._draft.record(rows, seconds)
         else:
-            self._draft_backlog += max(0.0, self._draft(rows) - seconds)
+            runs.draft_backlog += max(0.0, self._draft(rows) - seconds)
 
-    def learn(self, outcomes: dict[Run, Update], rows: int, seconds: float) -> None:
-        self._target.record(rows, seconds - self._draft_backlog)
-        if not outcomes:
+    def learn(self, runs: Runs, accepted: Accepted, seconds: float) -> None:
+        self._target.record(runs.step.rows, seconds - runs.draft_backlog)
+        if not len(runs):
             return
-        self._overall.fade(_FADE_OVERALL)
-        for run, update in outcomes.items():
-            record = self._records[run.chunk.sequence]
-            record.fade(_FADE_SEQUENCE)
-            for each in (record, self._overall):
-                _note(each, run, update)
+        self._overall.fade(..., _FADE_OVERALL)
+        self._by_margin.fade(..., _FADE_OVERALL)
+        self._by_slot.fade(runs.slots, _FADE_SEQUENCE)
+        if runs.looked_up:
+            which, lengths, right = runs.verdicts(runs.looked_up, accepted)
+            self._record(runs, which, _KIND_OF_MATCH[lengths], right)
+        if runs.drafted:
+            which, margins, right = runs.verdicts(runs.drafted, accepted)
+            self._record(runs, which, np.full(len(which), _DRAFT), right)
+            read = ~np.isnan(margins)
+            self._by_margin.record(_MARGIN_EDGES.searchsorted(margins[read]), right[read])
 
         # Modelled, not timed, so that prompts computed in the same step do not count.
-        plain, runs = self._target(len(outcomes)), list(outcomes)
-        spent = self._target(sum(1 + run.chunk.guesses for run in runs))
-        drafts = [sum(guess.from_draft for guess in run.guesses) for run in runs]
-        spent += sum(self._draft(sum(n > depth for n in drafts)) for depth in range(max(drafts)))
-        tokens = sum(len(update.tokens) for update in outcomes.values())
+        spent = self._target(len(runs) + int(runs.step.guesses.sum()))
+        spent += sum(self._draft(len(it.which)) for it in runs.drafted if len(it.which))
         rate = 1 - 0.9 ** len(runs)
-        self._yield += rate * (tokens / len(runs) - self._yield)
-        self._effort += rate * (spent / plain - self._effort)
+        self._yield += rate * (int(accepted.counts[runs.chunks].sum()) / len(runs) - self._yield)
+        self._effort += rate * (spent / self._target(len(runs)) - self._effort)
 
-    def _draft_chance(self, run: Run) -> float:
-        overall = self._overall.draft.chance(_DRAFT_PRIOR, 2)
-        return self._records[run.chunk.sequence].draft.chance(overall, 8)
+    def _record(self, runs: Runs, which: Array, kinds: Array, right: Array) -> None:
+        self._overall.record(kinds, right)
+        slots = runs.slots[which]
+        same = self._admissions[slots] == runs.admissions[which]  # Else another has the slot now.
+        self._by_slot.record((slots[same], kinds[same]), right[same])
 
-    def _gain(self, run: Run, chance: float, rows: int) -> float:
-        """Seconds saved by having the target check one more guess, which has this chance."""
-        return run.chance * chance * self._token_seconds - self._target.of_next_row(rows)
-
-    def _worth_catching_up(self, run: Run, behind: int) -> bool:
-        """Whether the draft will earn back the time to read the tokens that it has not seen."""
-        sequence = run.chunk.sequence
-        generated = len(sequence.ids) - sequence.prompt_length
-        horizon = min(sequence.max_length - len(sequence.ids), max(_SHORTEST_HORIZON, generated))
-        # A draft saves about chance² of the time of plain decoding.
-        saved = horizon * self._plain_token_seconds * self._draft_chance(run) ** 2
-        return (behind - 1) * self._draft.per_row <= saved
-
-
-def _note(record: _Record, run: Run, update: Update) -> None:
-    """Count every guess and offer whose position was reached, even if it was not checked."""
-    for index, token in enumerate(update.tokens):
-        if index in run.offers:
-            length, offered = run.offers[index]
-            record.by_match[_match_class(length)].record(offered == token.id)
-        if index < len(run.guesses) and (guess := run.guesses[index]).from_draft:
-            kept = token.drafted or guess.token == token.id
-            record.draft.record(kept)
-            if guess.lead is not None:
-                record.by_lead[_lead_class(guess.lead)].record(kept)
+    def _pays(self, runs: Runs, savings: Array) -> Array:
+        """Whether each guess saves more than its row costs. The best get the cheapest rows."""
+        best = -np.sort(-savings[savings > 0])
+        count = np.count_nonzero(best > self._target.of_next_rows(runs.step.rows, len(best)))
+        if count == len(best):
+            return savings > 0
+        # Equal savings go in order, so that of many alike not all are taken or left.
+        pays = savings > best[count]
+        ties = (savings == best[count]).ravel().nonzero()[0]
+        pays.flat[ties[: count - np.count_nonzero(pays)]] = True
+        return pays

@@ -2,28 +2,33 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lockstep_generator.data.slots import Array
 
 _KNEE = 6.0  # How sharply a pass goes from being bound by memory to being bound by arithmetic.
 _LEARNING_RATE = 0.15
 
 
-@dataclass(slots=True)
-class Odds:
-    """A share of successes. It starts at a prior, and returns there as old evidence fades."""
+class AcceptanceRates:
+    """A table of them. Each starts at a prior, and returns there as old evidence fades."""
 
-    kept: float = 0.0
-    tried: float = 0.0
+    def __init__(self, *shape: int) -> None:
+        self._kept, self._tried = np.zeros((2, *shape))
 
-    def chance(self, prior: float, weight: float) -> float:
-        return (self.kept + prior * weight) / (self.tried + weight)
+    def chance(self, index: Any, prior: Array | float, weight: float) -> Array:
+        chance: Array = (self._kept[index] + prior * weight) / (self._tried[index] + weight)
+        return chance
 
-    def record(self, kept: bool) -> None:
-        self.kept += kept
-        self.tried += 1
+    def record(self, index: Any, kept: Array) -> None:
+        np.add.at(self._kept, index, kept.astype(float))
+        np.add.at(self._tried, index, 1.0)
 
-    def fade(self, factor: float) -> None:
-        self.kept *= factor
-        self.tried *= factor
+    def fade(self, index: Any, factor: float) -> None:
+        self._kept[index] *= factor
+        self._tried[index] *= factor
 
 
 @dataclass
@@ -34,10 +39,13 @@ class PassCost:
     per_row: float
 
     def __call__(self, rows: int) -> float:
-        return math.pow(self.floor**_KNEE + (self.per_row * rows) ** _KNEE, 1 / _KNEE)
+        return float(self._seconds(rows))
 
-    def of_next_row(self, rows: int) -> float:
-        return self(rows + 1) - self(rows)
+    def of_next_rows(self, rows: int, count: int) -> Array:
+        """What each of so many more rows adds to a pass that has `rows`."""
+        seconds = self._seconds(np.arange(rows, rows + count + 1.0))
+        added: Array = seconds[1:] - seconds[:-1]
+        return added
 
     def record(self, rows: int, seconds: float) -> None:
         """Move each term by its share of the error. One stall moves them only a little."""
@@ -46,3 +54,6 @@ class PassCost:
         share = (self.floor / expected) ** _KNEE
         self.floor *= math.exp(_LEARNING_RATE * error * share)
         self.per_row *= math.exp(_LEARNING_RATE * error * (1 - share))
+
+    def _seconds(self, rows: Any) -> Any:
+        return (self.floor**_KNEE + (self.per_row * rows) ** _KNEE) ** (1 / _KNEE)

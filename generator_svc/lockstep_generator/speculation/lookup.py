@@ -1,44 +1,49 @@
-"""Guesses with no model: whatever followed the longest earlier match of the sequence's end."""
+"""N-gram lookup: guess whatever followed the longest earlier match of the sequence's end."""
 
-import sys
-from collections.abc import Iterable
-from typing import NamedTuple
+import numba
+import numpy as np
+
+from lockstep_generator.data.slots import Array
 
 SHORTEST_MATCH = 2
 LONGEST_MATCH = 32  # A longer one says no more about the next token.
+_BLOCK = 128
 
 
-class Match(NamedTuple):
-    length: int
-    follower: int  # The position after the earlier occurrence.
+def find_matches(tokens: Array, slots: Array, ends: Array) -> tuple[Array, Array]:
+    """For each `tokens[slot, :end]`: its match's length, or 0, and the position that follows it.
+
+    Of equally long matches, the latest counts.
+    """
+    lengths, followers = np.zeros((2, len(slots)), np.int64)
+    _search(tokens, slots, ends, lengths, followers)
+    return lengths, followers
 
 
-class Lookup:
-    """Holds one character for each id, so that the search is `str.rfind`."""
+def continuations(tokens: Array, slots: Array, ends: Array, followers: Array, count: int) -> Array:
+    """[slots, count]. One that runs into the sequence's end goes round again."""
+    positions = followers[:, None] + np.arange(count) % (ends - followers)[:, None]
+    found: Array = tokens[slots[:, None], positions]
+    return found
 
-    def __init__(self) -> None:
-        self._text = ""
 
-    def __len__(self) -> int:
-        return len(self._text)
-
-    def extend(self, ids: Iterable[int]) -> None:
-        self._text += "".join([chr(min(token, sys.maxunicode)) for token in ids])
-
-    def truncate(self, length: int) -> None:
-        self._text = self._text[:length]
-
-    def token(self, match: Match) -> int:
-        return ord(self._text[match.follower])
-
-    def find(self) -> Match | None:
-        """Of equally long matches, the latest."""
-        text, best = self._text, None
-        length, end = SHORTEST_MATCH, len(text) - 1
-        while length <= LONGEST_MATCH and (start := text.rfind(text[-length:], 0, end)) >= 0:
-            end = start + length
-            while length < min(end, LONGEST_MATCH) and text[end - length - 1] == text[-length - 1]:
-                length += 1
-            best = Match(length, end)
-            length += 1
-        return best
+@numba.njit  # type: ignore[untyped-decorator]
+def _search(tokens: Array, slots: Array, ends: Array, lengths: Array, followers: Array) -> None:
+    for run in range(len(slots)):
+        text, end, best = tokens[slots[run]], ends[run], 0
+        before, last = text[end - 2], text[end - 1]
+        for top in range(end - 1, SHORTEST_MATCH - 1, -_BLOCK):
+            # Most blocks do not hold the last two ids, which this loop finds out with vectors.
+            bottom, found = max(top - _BLOCK, SHORTEST_MATCH - 1), False
+            firsts, seconds = text[bottom - 1 : top - 1], text[bottom:top]
+            for at in range(len(firsts)):
+                found |= (firsts[at] == before) & (seconds[at] == last)
+            for follower in range(top, bottom if found else top, -1):
+                length, most = 0, min(follower, LONGEST_MATCH)
+                while length < most and text[follower - 1 - length] == text[end - 1 - length]:
+                    length += 1
+                if length > max(best, SHORTEST_MATCH - 1):
+                    best, followers[run] = length, follower
+            if best == LONGEST_MATCH:
+                break
+        lengths[run] = best

@@ -2,40 +2,42 @@
 
 from abc import ABC, abstractmethod
 
-from lockstep_generator.scheduling.sequence import Update
-from lockstep_generator.speculation.run import Guess, Run
+import numpy as np
+
+from lockstep_generator.data.slots import Array
+from lockstep_generator.scheduling.step import Accepted
+from lockstep_generator.speculation.runs import Proposals, Runs
 
 
 class Policy(ABC):
-    """A `rate_` method gives a guess's chance of being kept, or 0 if it is not worth checking.
+    """A `rate_` method gives each guess's chance of being kept, or 0 if it is not worth checking.
 
-    In each call, `rows` is how many the target's pass has so far.
+    `lag` is how many rows the draft must compute for a run's next guess; 0 if it cannot guess.
     """
 
     @abstractmethod
-    def wants_draft(self, behind: dict[Run, int], rows: int) -> list[Run]:
-        """Which of these runs the draft's next pass should serve, given its lag in each."""
+    def wants_draft(self, runs: Runs, which: Array, lag: Array) -> Array:
+        """Which of these runs the draft's next pass should serve."""
 
     @abstractmethod
-    def rate_lookup(self, run: Run, match_length: int, rows: int, behind: int | None) -> float:
-        """Lookup's offer. `behind` is the draft's lag; None if it cannot guess."""
+    def rate_lookup(self, runs: Runs, which: Array, lengths: Array, lag: Array) -> Array:
+        """`lengths` is [runs, guesses]: the match's length before each guess, or 0 for none."""
 
-    def rate_drafted(self, run: Run, guess: Guess, rows: int) -> float:
-        """A guess that the draft has made."""
-        return 1.0
+    def rate_drafted(self, runs: Runs, guesses: Proposals) -> Array:
+        return np.ones(len(guesses.which))
 
-    def rate_forced(self, run: Run, rows: int) -> float:
+    def rate_forced(self, runs: Runs, run: int) -> float:
         """The only token that the grammar allows."""
         return 1.0
 
-    def begin(self, runs: list[Run]) -> None:  # noqa: B027
+    def begin(self, runs: Runs) -> None:  # noqa: B027
         """A step starts."""
 
-    def timed_draft(self, rows: int, seconds: float, waited: bool) -> None:  # noqa: B027
+    def timed_draft(self, runs: Runs, rows: int, seconds: float, waited: bool) -> None:  # noqa: B027
         """The draft made a pass or, if the host has not `waited` for it, began one."""
 
-    def learn(self, outcomes: dict[Run, Update], rows: int, seconds: float) -> None:  # noqa: B027
-        """The step ended; the wait for the target's pass took that long."""
+    def learn(self, runs: Runs, accepted: Accepted, seconds: float) -> None:  # noqa: B027
+        """A step has ended, that long after the target's launch. The next may have begun."""
 
 
 class FixedDepth(Policy):
@@ -44,8 +46,11 @@ class FixedDepth(Policy):
     def __init__(self, depth: int) -> None:
         self._depth = depth
 
-    def wants_draft(self, behind: dict[Run, int], rows: int) -> list[Run]:
-        return [run for run in behind if len(run.guesses) < self._depth]
+    def wants_draft(self, runs: Runs, which: Array, lag: Array) -> Array:
+        wanting: Array = which[runs.depths(which) < self._depth]
+        return wanting
 
-    def rate_lookup(self, run: Run, match_length: int, rows: int, behind: int | None) -> float:
-        return float(behind is None and len(run.guesses) < self._depth)
+    def rate_lookup(self, runs: Runs, which: Array, lengths: Array, lag: Array) -> Array:
+        depths = runs.depths(which)[:, None] + np.arange(lengths.shape[1])
+        chances: Array = 1.0 * ((lengths > 0) & (depths < self._depth) & (lag == 0)[:, None])
+        return chances

@@ -2,18 +2,18 @@
 
 import time
 
+import numpy as np
+
+from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.data.limits import Limits
-from lockstep_generator.data.request import Request
+from lockstep_generator.data.plan import Plan
+from lockstep_generator.data.slots import SlotLayout
 from lockstep_generator.engine.loop import Engine
-from lockstep_generator.execution.executor import Executor
-from lockstep_generator.execution.runner import Batch, ModelRunner
-from lockstep_generator.execution.seating import Seating
-from lockstep_generator.execution.transfer import download
+from lockstep_generator.execution.device_slots import DeviceSlots
+from lockstep_generator.execution.executor import DraftExecutor, TargetExecutor
 from lockstep_generator.grammars.compiler import GrammarCompiler
-from lockstep_generator.models.decoder import Decoder
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.scheduling.sequence import Chunk, Sequence
 from lockstep_generator.speculation.adaptive import AdaptiveDepth
 from lockstep_generator.speculation.drafter import Drafter
 from lockstep_generator.speculation.estimates import PassCost
@@ -34,28 +34,22 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         max_logprobs=min(settings.max_logprobs, config.vocab_size),
         max_logit_bias=settings.max_logit_bias,
     )
-    step_tokens = settings.max_num_batched_tokens or models.target.kernels.step_tokens
-    slots = min(settings.max_num_seqs, step_tokens)  # Each running sequence is in every step.
-    scheduler = Scheduler(capacity.pages, slots, step_tokens, not settings.no_prefix_cache)
-    seating = Seating(models.target.kernels.device, slots, limits, step_tokens)
-
-    def runner(decoder: Decoder) -> ModelRunner:
-        built = ModelRunner(
-            decoder,
-            seating,
-            pages=capacity.pages,
-            max_rows=step_tokens,
-            max_length=limits.max_model_len,
-            vocab_size=limits.vocab_size,
+    kernels = models.target.kernels
+    step_tokens = settings.max_num_batched_tokens or kernels.step_tokens
+    # No more slots than tokens, so that a step can give every sequence its next token.
+    layout = SlotLayout(min(settings.max_num_seqs, step_tokens), limits, step_tokens)
+    if layout.words >= 2**31:
+        raise StartupError(
+            f"{layout.count} sequences of {limits.max_model_len} tokens are too many to keep track "
+            "of: lower --max-num-seqs or --max-model-len."
         )
-        built.warm_up()
-        return built
-
-    target, draft = runner(models.target), runner(models.draft) if models.draft else None
-    executor = Executor(target, limits.max_logprobs)
-    # This compiles every kernel, so that no request waits for one.
-    executor.run([Chunk(_in_first_slot(limits), 0, 1)])
-    draft_cost = _measure(draft) if draft else None
+    scheduler = Scheduler(layout, capacity.pages, step_tokens, not settings.no_prefix_cache)
+    slots = DeviceSlots(layout, kernels.device)
+    sizes = {"pages": capacity.pages, "max_rows": step_tokens, "max_length": limits.max_model_len}
+    target = TargetExecutor(models.target, slots, **sizes)
+    draft = DraftExecutor(models.draft, slots, **sizes) if models.draft else None
+    for executor in filter(None, (target, draft)):
+        executor.warm_up()
 
     speculator = None
     if settings.speculate not in ("off", 0):
@@ -63,32 +57,28 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         if isinstance(settings.speculate, int):
             policy = FixedDepth(settings.speculate)
         else:
-            policy = AdaptiveDepth(_measure(target), draft_cost)
-        speculator = Speculator(scheduler, seating, policy, Drafter(draft) if draft else None)
+            draft_cost = _measure(draft) if draft else None
+            policy = AdaptiveDepth(_measure(target), draft_cost, layout.count)
+        drafter = draft and Drafter(draft, scheduler.table, scheduler.pool, kernels.asynchronous)
+        speculator = Speculator(scheduler, policy, drafter, kernels.asynchronous)
     grammars = GrammarCompiler(
         models.tokenizer_json,
         limits.vocab_size,
         limits.end_token_ids,
         settings.max_constraint_bytes,
     )
-    return Engine(limits, scheduler, seating, executor, speculator, grammars)
+    return Engine(limits, scheduler, target, speculator, grammars, kernels.asynchronous)
 
 
-def _in_first_slot(limits: Limits) -> Sequence:
-    sequence = Sequence(Request((0,), max_tokens=1), limits)
-    sequence.slot = 0
-    return sequence
-
-
-def _measure(runner: ModelRunner) -> PassCost:
+def _measure(runner: TargetExecutor | DraftExecutor) -> PassCost:
     """Time passes over the first slot, which is still empty: token 0 on page 0, over and over."""
 
     def seconds(rows: int) -> float:
-        batch, started = Batch(), time.perf_counter()
-        batch.add(0, range(rows))
-        runner.forward(batch)
-        for ids, _ in runner.extend([rows - 1]):
-            download(ids)  # Waits for the device.
+        positions, started = np.arange(rows), time.perf_counter()
+        zeros, none = positions * 0, positions[:0]
+        runner.launch(Plan(zeros, positions, positions[-1:], none, zeros[:1], none.reshape(2, 0)))
+        runner.sample()
+        runner.collect()
         return time.perf_counter() - started
 
     def least_seconds(rows: int) -> float:

@@ -104,9 +104,9 @@ def serve(device, name, dtype):
 
     def download(*tensors):
         waits.append(len(tensors))
-        return tuple(torch.zeros_like(tensor, device="cpu") for tensor in tensors)
+        return tuple(torch.zeros_like(tensor, device="cpu").numpy() for tensor in tensors)
 
-    with patch.object(executor, "download", download), patch.object(assembly, "download", download):
+    with patch.object(executor, "download", download):
         engine = assembly.build_engine(models, Settings(speculate=3, max_num_batched_tokens=1001))
         warm = len(device.compiled), device.captures
         waits.clear()

@@ -90,7 +90,7 @@ def test_running_out_of_memory_fails_the_request_and_not_the_service(plain, alon
         finally:
             worker.stop()
 
-    monkeypatch.setattr("lockstep_generator.execution.executor.Executor._read", exhausted)
+    monkeypatch.setattr("lockstep_generator.execution.executor.TargetExecutor.collect", exhausted)
     assert asyncio.run(twice()) == alone[0].ids
     assert plain.scheduler.pool.available == plain.scheduler.pool.size
 

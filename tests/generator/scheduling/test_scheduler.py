@@ -2,45 +2,21 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.request import FinishReason, Request, Token
-from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Sequence
-
-LIMITS = Limits(1000, (2,), 128, 20, 16)
-
-
-def token(id, alternatives=0, drafted=False, logprob=-1.0):
-    return Token(id, logprob, 1, list(range(alternatives)), [-1.0] * alternatives, drafted)
+from tests.support.scheduling import add, finish, scheduler, spans, step
 
 
-def scheduler(pages=64, slots=8, step_tokens=256, prefix_cache=True):
-    return Scheduler(pages, slots, step_tokens, prefix_cache)
+def token(id, alternatives):
+    return Token(id, -1.0, 1, list(range(alternatives)), [-1.0] * alternatives)
 
 
-def add(scheduler, prompt_length, first_id=10, **options):
-    prompt = tuple(range(first_id, first_id + prompt_length))
-    sequence = Sequence(Request(prompt, **options), LIMITS)
-    scheduler.add(sequence)
-    return sequence
-
-
-def step(scheduler):
-    """Runs a step in which every sample is token 7. Returns each sequence's span and update."""
-    done = {}
-    for chunk in scheduler.plan():
-        sequence = chunk.sequence
-        count = sequence.request.prompt_logprobs
-        scores = [token(sequence.ids[at + 1], count) for at in chunk.scoring_rows]
-        update = scheduler.commit(chunk, scores, [token(7) for _ in chunk.sampling_rows])
-        done[sequence] = (chunk.start, chunk.end), update
-    return done
-
-
-def spans(scheduler):
-    return {sequence: span for sequence, (span, _) in step(scheduler).items()}
+def prompt_tokens(update):
+    return [token for part in update.scores for token in part.tokens()]
 
 
 def test_a_long_prompt_is_chunked_behind_those_that_decode():
@@ -84,7 +60,7 @@ def test_scores_are_cached_with_their_pages_unless_more_alternatives_are_wanted(
         sequence = add(s, 40, max_tokens=0, prompt_logprobs=alternatives)
         span, update = step(s)[sequence]
         if alternatives is not None:
-            assert update.prompt_tokens == [token(id, alternatives) for id in range(11, 50)]
+            assert prompt_tokens(update) == [token(id, alternatives) for id in range(11, 50)]
         return span
 
     spans = [score(count) for count in (None, 2, 2, 0, 5, 2, None)]
@@ -96,7 +72,7 @@ def test_choices_scored_in_one_batch_compute_their_shared_prefix_once():
     first, second = (add(s, length, max_tokens=0, prompt_logprobs=1) for length in (50, 53))
     assert spans(s) == {first: (0, 50)}
     span, update = step(s)[second]
-    assert (span, len(update.prompt_tokens)) == ((47, 53), 52)
+    assert (span, len(prompt_tokens(update))) == ((47, 53), 52)
 
 
 def test_the_newest_sequence_is_preempted_and_later_goes_on():
@@ -109,13 +85,14 @@ def test_the_newest_sequence_is_preempted_and_later_goes_on():
     assert (s.preemptions, new.cached_tokens) == (1, 0)
 
 
-def guessing(s, sequence):
+def guessing(s, sequence, guesses=()):
+    """A step in which the sequence has as many guesses as fit, starting with these."""
     step(s)
-    (chunk,) = s.plan()
-    assert chunk.sequence is sequence
-    while s.has_room_for_guess(chunk):
-        s.add_guess(chunk)
-    return chunk
+    planned, chunks = s.schedule(), np.array([0])
+    assert planned.sequences == [sequence]
+    s.add_guesses(planned, chunks, s.room_for_guesses(planned, chunks))
+    s.table.tables.tokens[sequence.slot, 11 : 11 + len(guesses)] = guesses
+    return planned
 
 
 @pytest.mark.parametrize(
@@ -124,31 +101,31 @@ def guessing(s, sequence):
 )
 def test_guesses_stop_at_the_length_the_budget_or_the_pages(options, max_tokens, guesses):
     s = scheduler(**options)
-    assert guessing(s, add(s, 10, max_tokens=max_tokens)).guesses == guesses
+    assert guessing(s, add(s, 10, max_tokens=max_tokens)).guesses.tolist() == [guesses]
 
 
 @pytest.mark.parametrize(
-    ("samples", "kept", "reason"),
+    ("samples", "guesses", "kept", "reason"),
     [
-        ([(5, True), (6, False), (8, True)], [5, 6], None),
-        ([(5, True), (2, True), (8, True)], [5, 2], FinishReason.END_TOKEN),
-        ([(9, True), (2, True), (8, True)], [9], FinishReason.STOP_TOKEN),
+        ([5, 6, 8], [5, 4, 8], [5, 6], None),
+        ([5, 2, 8], [5, 2, 8], [5, 2], FinishReason.END_TOKEN),
+        ([9, 2, 8], [9, 2, 8], [9], FinishReason.STOP_TOKEN),
     ],
 )
-def test_a_run_ends_at_the_first_miss_or_stop(samples, kept, reason):
+def test_a_run_ends_at_the_first_miss_or_stop(samples, guesses, kept, reason):
     s = scheduler()
     sequence = add(s, 10, max_tokens=40, stop_token_ids=(9,))
-    update = s.commit(guessing(s, sequence), [], [token(id, 0, drafted) for id, drafted in samples])
+    (update,) = finish(s, guessing(s, sequence, guesses), samples)
     assert ([it.id for it in update.tokens], update.finish_reason) == (kept, reason)
     assert s.pool.size - s.pool.available == (0 if reason else 1)
 
 
-@pytest.mark.parametrize(("last", "guesses"), [(token(6), 4), (token(2, drafted=True), 2)])
+@pytest.mark.parametrize(("last", "guesses"), [(6, 4), (2, 2)])
 def test_guesses_after_a_miss_are_counted_and_those_after_the_end_are_not(last, guesses):
     s = scheduler()
     sequence = add(s, 10, max_tokens=6)
-    s.commit(guessing(s, sequence), [], [token(5, drafted=True), last, *[token(8)] * 3])
-    assert (sequence.guesses, sequence.kept_guesses) == (guesses, 1 + last.drafted)
+    finish(s, guessing(s, sequence, [5, 2, 8, 8]), [5, last, 8, 8, 8])
+    assert (sequence.guesses, sequence.kept_guesses) == (guesses, 1 + (last == 2))
 
 
 def test_cancelling_at_any_moment_frees_every_page_and_slot():
@@ -156,6 +133,7 @@ def test_cancelling_at_any_moment_frees_every_page_and_slot():
     for _ in range(600):
         if rng.random() < 0.3:
             options = {"max_tokens": rng.randrange(60), "prompt_logprobs": rng.choice([None, 1])}
+            options |= {"priority": rng.choice([0, 1]), "request_id": rng.choice("abc")}
             sequences.append(add(s, rng.randint(1, 60), rng.choice([10, 500]), **options))
         if sequences and rng.random() < 0.2:
             s.remove(sequences.pop(rng.randrange(len(sequences))))
@@ -170,7 +148,8 @@ def test_cancelling_at_any_moment_frees_every_page_and_slot():
 
 
 def test_only_so_many_cached_tokens_are_admitted_in_one_step():
-    s, limits = scheduler(pages=4096), Limits(1000, (2,), 2**15, 20, 16)
+    limits = Limits(1000, (2,), 2**15, 20, 16)
+    s = scheduler(pages=4096, limits=limits)
     for _ in range(8):
         s.add(Sequence(Request((5,) * 30_000), limits))
     while len(s.running) < 2:
@@ -179,3 +158,15 @@ def test_only_so_many_cached_tokens_are_admitted_in_one_step():
     step(s)
     step(s)
     assert not s.waiting
+
+
+def test_cached_scores_are_one_small_array_a_page_which_samples_share():
+    s = scheduler()
+    samples = [add(s, 100, max_tokens=0, prompt_logprobs=20, sample_index=it) for it in range(3)]
+    updates = {it: update for _ in range(3) for it, (_, update) in step(s).items()}
+    assert all(len(prompt_tokens(updates[sample])) == 99 for sample in samples)
+    pages = [s.pool.find(samples[0].key(index)) for index in range(6)]
+    assert all(it.scores.words.base is None for it in pages)
+    assert sum(it.scores.words.nbytes for it in pages) == 95 * 4 * (3 + 2 * 20)
+    for sample in samples[1:]:
+        assert np.shares_memory(updates[sample].scores[1].words, pages[1].scores.words)

@@ -8,6 +8,7 @@ from lockstep_generator.speculation.adaptive import AdaptiveDepth
 from lockstep_generator.speculation.estimates import PassCost
 from lockstep_generator.speculation.policy import FixedDepth
 from tests.support.simulation import (
+    SLOTS,
     Script,
     Simulation,
     draft_seconds,
@@ -17,11 +18,11 @@ from tests.support.simulation import (
 
 def auto(**options):
     costs = (PassCost(seconds(1), seconds(48) / 48) for seconds in (target_seconds, draft_seconds))
-    return Simulation(AdaptiveDepth(*costs), **options)
+    return Simulation(AdaptiveDepth(*costs, SLOTS), **options)
 
 
 def scripts(count, acceptance, prompt=50, answer=96, seed=0):
-    """Text that never repeats. The draft's lead tends to be larger when it is right."""
+    """Text that never repeats. The draft's margin tends to be larger when it is right."""
     rng = random.Random(seed)
 
     def guess(token):

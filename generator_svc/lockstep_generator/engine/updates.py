@@ -1,0 +1,30 @@
+"""Turns a committed step's arrays into an update for each sequence."""
+
+import numpy as np
+
+from lockstep_generator.scheduling.sequence import Update
+from lockstep_generator.scheduling.step import Commit
+
+
+def updates_of(commit: Commit) -> list[Update]:
+    step, (counts, scores, guessed) = commit.step, commit.accepted
+    alternatives = step.alternatives.repeat(counts).tolist()
+    tokens, ends = scores.tokens(alternatives, guessed.tolist()), counts.cumsum()
+    # Guesses past the sequence's end had nothing to be checked against.
+    checked = np.where(commit.finished, np.minimum(step.guesses, counts), step.guesses)
+    kept = np.bincount(np.arange(len(counts)).repeat(counts)[guessed], minlength=len(counts))
+
+    updates = []
+    columns = commit.live, commit.failed, commit.finished, ends - counts, ends, checked, kept
+    for sequence, live, failed, finished, start, end, guesses, kept_guesses in zip(
+        step.sequences, *(column.tolist() for column in columns), strict=True
+    ):
+        if live and failed:
+            updates.append(Update(sequence, error=sequence.error))
+        elif live:
+            sequence.guesses += guesses
+            sequence.kept_guesses += kept_guesses
+            prompt_scores, sequence.unsent_scores = sequence.unsent_scores, []
+            reason = sequence.finish_reason if finished else None
+            updates.append(Update(sequence, prompt_scores, tokens[start:end], reason))
+    return updates
