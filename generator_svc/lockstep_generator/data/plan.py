@@ -28,7 +28,7 @@ class Outputs(NamedTuple):
 
 def ranges(starts: Array | int, counts: Array) -> Array:
     """Every `range(start, start + count)`, end to end."""
-    offsets = (starts + counts - counts.cumsum()).repeat(counts)
+    offsets: Array = (starts + counts - counts.cumsum()).repeat(counts)
     offsets += np.arange(len(offsets))
     return offsets
 

@@ -25,7 +25,7 @@ def _by_priority(demands: Array, priorities: Array, budget: int) -> Array:
     """Lower priorities are met in full, and the one at which the budget runs out is shared."""
     order = priorities.argsort()
     last = priorities[order[demands[order].cumsum().searchsorted(budget)]]
-    shares = demands * (priorities < last)
+    shares: Array = demands * (priorities < last)
     shares[priorities == last] = _max_min(demands[priorities == last], budget - int(shares.sum()))
     return shares
 

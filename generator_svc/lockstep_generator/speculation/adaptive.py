@@ -78,7 +78,7 @@ class AdaptiveDepth(Policy):
         savings = runs.chance[which] * self._draft_chance[which] * self._token_seconds
         order = (-savings).argsort(kind="stable")
         gains = savings[order] - self._target.of_next_rows(runs.step.rows, len(which))
-        count = np.count_nonzero(gains > self._draft.of_next_rows(1, len(which)))
+        count = int(np.count_nonzero(gains > self._draft.of_next_rows(1, len(which))))
         chosen: Array = which[order[: count if gains[:count].sum() > self._draft(count) else 0]]
         return chosen
 
@@ -134,7 +134,7 @@ class AdaptiveDepth(Policy):
         if count == len(best):
             return savings > 0
         # Equal savings go in order, so that of many alike not all are taken or left.
-        pays = savings > best[count]
+        pays: Array = savings > best[count]
         ties = (savings == best[count]).ravel().nonzero()[0]
         pays.flat[ties[: count - np.count_nonzero(pays)]] = True
         return pays

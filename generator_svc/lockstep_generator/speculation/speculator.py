@@ -131,7 +131,7 @@ class Speculator:
         usable = chances > 0
         if known:
             usable &= ~self._table.is_stop[slots[:, None], tokens]
-        wanted = np.logical_and.accumulate(usable, axis=1).sum(axis=1)
+        wanted: Array = np.logical_and.accumulate(usable, axis=1).sum(axis=1)
         if not wanted.any():
             return wanted
         counts = self._scheduler.add_guesses(step, chunks, wanted)

@@ -59,7 +59,9 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         else:
             draft_cost = _measure(draft) if draft else None
             policy = AdaptiveDepth(_measure(target), draft_cost, layout.count)
-        drafter = draft and Drafter(draft, scheduler.table, scheduler.pool, kernels.asynchronous)
+        drafter = None
+        if draft:
+            drafter = Drafter(draft, scheduler.table, scheduler.pool, kernels.asynchronous)
         speculator = Speculator(scheduler, policy, drafter, kernels.asynchronous)
     grammars = GrammarCompiler(
         models.tokenizer_json,
