@@ -4,6 +4,9 @@ kind: Deployment
 metadata:
   name: any
 spec:
+  # The generator's start-up probe allows 30 minutes, and its image is pulled before that. A gateway
+  # is not ready until a generator is.
+  progressDeadlineSeconds: 2400
   strategy:
     rollingUpdate:
       maxSurge: 1

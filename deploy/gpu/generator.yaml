@@ -12,6 +12,8 @@ spec:
     spec:
       containers:
         - name: service
+          # Set here, since `images` cannot match the base's image once the base has renamed it.
+          image: lockstep-generator-gpu
           env:
             # Not auto: a replica that fell back to its CPU would have another fingerprint.
             - name: LOCKSTEP_DEVICE

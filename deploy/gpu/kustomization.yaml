@@ -5,9 +5,10 @@ kind: Kustomization
 resources:
   - ../base
 
+# Add `newName` with your registry.
 images:
-  - name: lockstep-generator
-    newName: lockstep-generator-gpu
+  - name: lockstep-generator-gpu
+    newTag: 0.1.0
 
 patches:
   - path: generator.yaml
