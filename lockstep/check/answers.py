@@ -63,7 +63,8 @@ class _Logprobs(BaseModel):
 
 
 class _Message(BaseModel):
-    reasoning_content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None  # Its older name.
     content: str | None = None
 
 
@@ -100,7 +101,7 @@ def read_answers(documents: Iterable[str], curl: str) -> list[Answer]:
         for choice in reply.choices:
             answer = answers.setdefault(choice.index, Answer(curl))
             said = choice.message or choice.delta or _Message(content=choice.text)
-            answer.text += (said.reasoning_content or "") + (said.content or "")
+            answer.text += (said.reasoning or said.reasoning_content or "") + (said.content or "")
             answer.finish_reason = choice.finish_reason or answer.finish_reason
             answer.tokens += choice.logprobs.read() if choice.logprobs else ()
             answer.ids += choice.token_ids or ()

@@ -6,6 +6,7 @@ import shlex
 import httpx
 import pytest
 
+from lockstep.check.answers import read_answers
 from lockstep.check.probes import PROBES
 from lockstep.cli import main
 from tests.check.fake import fake_server
@@ -177,3 +178,12 @@ def test_a_server_that_is_not_there_is_one_sentence(check):
     status, printed = check(f"http://127.0.0.1:{free_port()}")
     assert re.fullmatch(r"lockstep check: Cannot check \S+: The connection failed: .*", status)
     assert not printed
+
+
+@pytest.mark.parametrize(
+    "names", [["reasoning"], ["reasoning_content"], ["reasoning", "reasoning_content"]]
+)
+def test_reasoning_is_compared_once_under_either_name(names):
+    message = dict.fromkeys(names, "Hm. ") | {"content": "Yes."}
+    (answer,) = read_answers([json.dumps({"choices": [{"message": message}]})], "curl")
+    assert answer.text == "Hm. Yes."
