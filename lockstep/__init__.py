@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from lockstep.client import AsyncClient, Chat, Client
 
 __all__ = ["AsyncClient", "Chat", "Client"]
+_DISTRIBUTION = "lockstep-serve"  # `lockstep_command` tells this package from namesakes by it.
 
 if not TYPE_CHECKING:
     # On first use, so that a command which only reads its settings does not wait for gRPC.
