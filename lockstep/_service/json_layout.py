@@ -5,7 +5,7 @@ They override a schema's own, so that no request can leave white space unbounded
 
 from types import MappingProxyType
 
-# An answer's layout is the model's choice, so that a schema turns it aside only where it must.
+# An answer's layout is the model's choice, so that a schema masks as few tokens as it can.
 ANSWER_LAYOUT = MappingProxyType(
     {"item_separator": ",", "key_separator": ":", "whitespace_pattern": r" |\n[ \t]{0,32}"}
 )

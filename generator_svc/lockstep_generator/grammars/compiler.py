@@ -1,60 +1,66 @@
-"""From a request's constraint to its grammar."""
+"""From a request's constraint to its grammar: a cache, and a fair queue of compilations."""
 
-import functools
-import json
+import asyncio
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from lockstep._service.limits import over_limit
 from lockstep.errors import InvalidRequestError
 from lockstep_generator.data.request import Constraint, Request
-from lockstep_generator.grammars.grammar import Grammar, refusal
+from lockstep_generator.grammars.grammar import CompiledGrammar, Grammar, refusal
+from lockstep_generator.grammars.trial import Verdict, try_constraint
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from lockstep_generator.grammars.vocabulary import Vocabulary
 
-_KEPT_CONSTRAINTS = 32
+_CACHED_CONSTRAINTS = 32
+_CONCURRENT_COMPILATIONS = 2
+
+_Outcome = CompiledGrammar | Verdict  # The verdict is a refusal.
 
 
-@dataclass
-class _Outcome:
-    """Of compiling one constraint, which all who ask for it meanwhile wait for."""
+def llguidance_version() -> str:
+    """For the fingerprint, since masks change bits. Empty where it is not installed."""
+    if find_spec("llguidance") is None:
+        return ""
+    from llguidance import get_version
 
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    start: "LLMatcher | None" = None  # Only ever copied, so no request leaves a trace in it.
-    problem: str = ""
+    return get_version()
 
 
 class GrammarCompiler:
-    """Any thread may use it. Compiling releases the GIL."""
+    """Any thread may call `compile`, and one event loop `compile_async`."""
 
     def __init__(
         self, tokenizer_json: str | None, vocab_size: int, end_ids: Sequence[int], most_bytes: int
     ) -> None:
-        self._tokenizer_json, self._vocab_size = tokenizer_json, vocab_size
-        self._end_ids, self._most_bytes = list(end_ids), most_bytes
-        self._lock = threading.Lock()
-        self._outcome = functools.lru_cache(_KEPT_CONSTRAINTS)(lambda _constraint: _Outcome())
+        self._end_ids, self._most_bytes = frozenset(end_ids), most_bytes
+        self._vocabulary = _vocabulary(tokenizer_json, vocab_size, end_ids)
+        self._cache: OrderedDict[Constraint, _Outcome] = OrderedDict()  # Least recently used first.
+        self._cache_lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(_CONCURRENT_COMPILATIONS, "grammar")
+        self._turns: WeakValueDictionary[Hashable, asyncio.Lock] = WeakValueDictionary()
 
     def compile(self, constraint: Constraint, request: Request) -> Grammar:
         """At the place that the request resumes from."""
         self._check(constraint, request)
-        with self._lock:
-            outcome = self._outcome(constraint)
-        with outcome.lock:
-            if not (outcome.start or outcome.problem):
-                try:
-                    outcome.start = self._start_of(constraint)
-                except ValueError as error:
-                    outcome.problem = str(error)
-            if outcome.start is None:
-                raise refusal(outcome.problem)
-            grammar = Grammar(outcome.start, 4 * -(-self._vocab_size // 32))
-        grammar.advance([token for token in request.resumed_ids if token not in self._end_ids])
-        return grammar
+        outcome = self._cached(constraint) or self._compile(constraint, threading.Event())
+        return self._start(outcome, request)
+
+    async def compile_async(self, constraint: Constraint, request: Request) -> Grammar:
+        """The same, taking turns with other requests. Cancelling it stops the compilation."""
+        self._check(constraint, request)
+        if (outcome := self._cached(constraint)) is None:
+            # A request has one place in the threads' queue at a time, so requests take turns. So
+            # has a constraint, so that those who wait for the same one find it in the cache.
+            async with self._turn(request.request_id or object()), self._turn(constraint):
+                outcome = self._cached(constraint) or await self._compile_in_turn(constraint)
+        return await asyncio.to_thread(self._start, outcome, request)
 
     def _check(self, constraint: Constraint, request: Request) -> None:
         for name in ("min_tokens", "ignore_eos"):
@@ -66,32 +72,62 @@ class GrammarCompiler:
             words = over_limit(found, "max_constraint_bytes", self._most_bytes)
             raise InvalidRequestError(words, "constraint")
 
-    def _start_of(self, constraint: Constraint) -> "LLMatcher":
-        if find_spec("llguidance") is None:
-            raise ValueError("the generator was installed without llguidance")
-        from lockstep_generator.grammars.trial import new_matcher, tried_definition
+    def _cached(self, constraint: Constraint) -> _Outcome | None:
+        with self._cache_lock:
+            outcome = self._cache.get(constraint)
+            if outcome is None or (isinstance(outcome, CompiledGrammar) and outcome.worn_out):
+                return None
+            self._cache.move_to_end(constraint)
+            return outcome
 
-        with self._lock:
-            tokenizer, named = self._vocabulary
-        return new_matcher(tokenizer, tried_definition(constraint, tokenizer.vocab_size, named))
+    def _turn(self, key: Hashable) -> asyncio.Lock:
+        return self._turns.setdefault(key, asyncio.Lock())
 
-    @functools.cached_property
-    def _vocabulary(self) -> tuple["LLTokenizer", dict[int, str]]:
-        """With its added tokens. Built on first use, as most generators never need it."""
-        from llguidance import LLTokenizer
+    async def _compile_in_turn(self, constraint: Constraint) -> _Outcome:
+        abandoned = threading.Event()
+        try:
+            return await asyncio.wrap_future(
+                self._threads.submit(self._compile, constraint, abandoned)
+            )
+        finally:
+            abandoned.set()
 
-        if self._tokenizer_json is None or not self._end_ids:
-            raise ValueError("the model has no tokenizer.json, or no end token")
-        whole = json.loads(self._tokenizer_json) | {"padding": None, "truncation": None}
-        named = {token["id"]: token["content"] for token in whole.get("added_tokens") or ()}
-        size = max(self._vocab_size, max(named, default=0) + 1)
-        return LLTokenizer(json.dumps(whole), size, self._end_ids), named
+    def _compile(self, constraint: Constraint, abandoned: threading.Event) -> _Outcome:
+        if isinstance(vocabulary := self._vocabulary, Verdict):
+            return vocabulary
+        outcome: _Outcome
+        outcome = verdict = try_constraint(constraint, vocabulary.size, vocabulary.names, abandoned)
+        if not verdict.problem:
+            compiled = CompiledGrammar(vocabulary, verdict.definition)
+            outcome = Verdict(problem=compiled.problem) if compiled.problem else compiled
+        with self._cache_lock:
+            self._cache[constraint] = outcome
+            self._cache.move_to_end(constraint)
+            if len(self._cache) > _CACHED_CONSTRAINTS:
+                self._cache.popitem(last=False)
+        return outcome
+
+    def _start(self, outcome: _Outcome, request: Request) -> Grammar:
+        if isinstance(outcome, Verdict):
+            raise refusal(outcome.problem, outcome.param, outcome.path)
+        grammar = Grammar(outcome)
+        grammar.advance([token for token in request.resumed_ids if token not in self._end_ids])
+        return grammar
 
 
-def llguidance_version() -> str:
-    """For the fingerprint, since masks change bits. Empty where it is not installed."""
+def _vocabulary(
+    tokenizer_json: str | None, vocab_size: int, end_ids: Sequence[int]
+) -> "Vocabulary | Verdict":
+    """Or why every constraint is refused. A generator without one serves all other requests."""
+    if tokenizer_json is None or not end_ids:
+        return Verdict(problem="the model has no tokenizer.json, or no end token")
     if find_spec("llguidance") is None:
-        return ""
-    from llguidance import get_version
+        return Verdict(problem="the generator was installed without llguidance")
+    from lockstep_generator.grammars.vocabulary import Vocabulary
 
-    return get_version()
+    try:
+        return Vocabulary(tokenizer_json, vocab_size, end_ids)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # A panic in Rust is not an Exception.
+        return Verdict(problem=f"llguidance cannot read the model's tokenizer.json: {error}")

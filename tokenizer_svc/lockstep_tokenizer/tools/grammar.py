@@ -1,4 +1,4 @@
-"""Writes the grammar that binds a reply, in llguidance's Lark syntax.
+"""Writes the grammar that constrains a reply, in llguidance's Lark syntax.
 
 What a request sent enters only as a JSON string or as the JSON document of a `%json` rule. Each
 schema is a document of its own, so its `$ref`s keep their meaning.
@@ -6,9 +6,12 @@ schema is a document of its own, so its `$ref`s keep their meaning.
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 from lockstep._service.json_layout import ANSWER_LAYOUT, ARGUMENTS_LAYOUT
+from lockstep._service.json_schema import Embedded
+from lockstep_tokenizer.conversation import Function
+from lockstep_tokenizer.tools.arguments import closed
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
 
@@ -26,29 +29,29 @@ class Grammar:
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
 
-    def json(self, schema: Json, layout: Mapping[str, object] = ANSWER_LAYOUT) -> str:
-        return self._rule(f"%json {json.dumps(schema | {'x-guidance': dict(layout)})}")
+    def answer(self, schema: Json) -> str:
+        return self._rule(str(Embedded(schema | {"x-guidance": dict(ANSWER_LAYOUT)})))
 
     def thought(self, opened: bool) -> str:
         """Free text in think tags: the rest of it if the prompt has opened one, else optional."""
         rest = f"{self._through(END_THINK)} /\\n{{1,2}}/?"
         return rest if opened else f"({self._literal([THINK])} {rest})?"
 
-    def calls(self, functions: Sequence[Json], several: bool, marked: bool = False) -> str:
+    def calls(self, functions: Sequence[Function], several: bool, marked: bool = False) -> str:
         """`marked` asks for the opener even where the form does without."""
         rest = self._after_opener(functions, several)
         bare = self._form.bare and not marked
         return rest if bare else f"{self._literal([self._form.opener])} {rest}"
 
-    def text_or_calls(self, functions: Sequence[Json], several: bool, thinks: bool) -> str:
-        """Free text, in which an opener starts calls that are bound."""
+    def text_or_calls(self, functions: Sequence[Function], several: bool, thinks: bool) -> str:
+        """Free text, in which an opener starts constrained calls."""
         form, rest = self._form, self._after_opener(functions, several)
         starts = ["{"] * form.bare + [THINK] * thinks
         options = [f"{self._free(form.opener, starts)}?"]
         options.append(f"{self._through(form.opener, starts)} {rest}")
         return f"({' | '.join(options + [rest] * form.bare)})"
 
-    def _after_opener(self, functions: Sequence[Json], several: bool) -> str:
+    def _after_opener(self, functions: Sequence[Function], several: bool) -> str:
         form = self._form
         call = self._rule(" | ".join(map(self._call, functions)))
         more = f"({self._literal(form.between)} {call})*" if several else ""
@@ -57,9 +60,11 @@ class Grammar:
         parts = [space, self._literal(form.before), call, more, self._literal(form.after)]
         return self._rule(" ".join(filter(None, parts)))
 
-    def _call(self, function: Json) -> str:
-        head, tail = self._form.around_arguments(function["name"])
-        arguments = self.json(function["parameters"] | {"type": "object"}, ARGUMENTS_LAYOUT)
+    def _call(self, function: Function) -> str:
+        head, tail = self._form.around_arguments(function.name)
+        schema = closed(function.parameters)
+        schema |= {"type": "object", "x-guidance": dict(ARGUMENTS_LAYOUT)}
+        arguments = self._rule(str(Embedded(schema, function.index, function.strict)))
         return f"{self._literal(head)} {arguments} {self._literal(tail)}"
 
     def _through(self, marker: str, bad_starts: Sequence[str] = ()) -> str:
@@ -70,7 +75,7 @@ class Grammar:
         return self._rule(self._rule(ending, "TEXT"), attribute="[lazy]")
 
     def _free(self, marker: str, bad_starts: Sequence[str]) -> str:
-        # llguidance may take an added token's text for that token or for text, so text avoids it.
+        # A marker spelled with other tokens would be read as one too, so free text never holds it.
         without = f" & ~/{_ANY}{_escape(marker)}{_ANY}/"
         return self._rule(f"/(?s:.+)/{without}{_not_starting(bad_starts)}", "TEXT")
 

@@ -1,4 +1,4 @@
-"""Decides, from a chat and its prompt, what binds the reply and how it is to be read."""
+"""Decides, from a chat and its prompt, what constrains the reply and how it is to be read."""
 
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.conversation import Chat
@@ -8,16 +8,15 @@ from lockstep_tokenizer.tools.grammar import Grammar
 
 
 def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | None, str]:
-    """None where the reply is plain text; an empty grammar where this side binds nothing."""
+    """None where the reply is plain text; the grammar is empty where none is needed."""
     thinking = _thinking(chat, prompt) if dialect.thinks else pb.THINKING_UNSPECIFIED
-    if not thinking and not chat.tools:
+    if not thinking and not chat.functions:
         return None, ""
-    functions = [it["function"] for it in chat.tools]
-    functions = [it for it in functions if chat.tool_name in ("", it["name"])]
+    functions = chat.functions
     several = chat.parallel_tool_calls and not chat.tool_name
     reading = pb.Reading(
         thinking=thinking,
-        tool_names=[it["name"] for it in functions],
+        tool_names=[it.name for it in functions],
         single_call=not several,
         json_answer=chat.answer_schema is not None and not chat.must_call,
     )
@@ -26,10 +25,10 @@ def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | 
     if chat.must_call:
         answer = grammar.calls(functions, several)
     elif chat.answer_schema is not None:
-        answer = grammar.json(chat.answer_schema)
+        answer = grammar.answer(chat.answer_schema)
         if functions:  # A bare call would begin just as the answer does.
             answer = f"({answer} | {grammar.calls(functions, several, marked=True)})"
-    elif any(it.get("strict") for it in functions):
+    elif any(it.strict for it in functions):
         answer = grammar.text_or_calls(functions, several, bool(thinking))
     else:
         return reading, ""
