@@ -232,7 +232,8 @@ def _find_fault(
         if keyword in _CONSTRAINING
     ]
     # Reversed, so that the first of several faults is relaxed last, and is the one found.
-    edits = sorted(edits[::-1], key=lambda edit: edit.order)
+    edits.reverse()
+    edits.sort(key=lambda edit: edit.order)
     problems = {0: problem}
 
     def compiles(count: int) -> bool:

@@ -16,6 +16,8 @@ def response_format(param: str, value: object) -> Constraint | None:
     if kind == "text":
         return None
     if kind == "json_object":
+        if "schema" in fields:  # As llama.cpp takes it.
+            return Constraint(json_schema=checks.json_object(f"{param}.schema", fields["schema"]))
         return Constraint(json_schema=_ANY_OBJECT)
     if kind != "json_schema":
         raise checks.refusal(f"{param}.type", "'text', 'json_object' or 'json_schema'", kind)

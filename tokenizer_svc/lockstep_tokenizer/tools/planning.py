@@ -28,7 +28,8 @@ def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | 
         answer = grammar.answer(chat.answer_schema)
         if functions:  # A bare call would begin just as the answer does.
             answer = f"({answer} | {grammar.calls(functions, several, marked=True)})"
-    elif any(it.strict for it in functions):
+    elif any(it.strict for it in functions) or 0 < len(functions) < len(chat.tools):
+        # The second is `allowed_tools`: the prompt shows tools that must not be called.
         answer = grammar.text_or_calls(functions, several, bool(thinking))
     else:
         return reading, ""
