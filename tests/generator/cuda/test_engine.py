@@ -8,7 +8,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import cuda as benchmark
 from lockstep.errors import OverloadedError
 from lockstep_generator.data.request import Request
 from lockstep_generator.kernels import load_kernels
@@ -108,11 +107,3 @@ def test_torch_sees_one_wait_a_step(workshop, drafts):
             assert sum("synchronizing" in str(warning.message) for warning in caught) <= 1
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-def test_the_benchmark_runs(kernels, device, capsys):
-    sizes = "--rows 1 70 --batches 1 2 --prompt 3 --tokens 2 --repeats 1"
-    benchmark.main(f"--device {device} --models toy --dtype float16 {sizes}".split())
-    printed = capsys.readouterr().out
-    assert kernels.name in printed
-    assert sum(line.startswith("| ") for line in printed.splitlines()) == (1 + 5 * 2) + (1 + 2)

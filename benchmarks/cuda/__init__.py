@@ -1,0 +1,1 @@
+"""The CUDA backend's speed, on random weights at real models' shapes. See docs/cuda.md."""
