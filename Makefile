@@ -2,8 +2,15 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 STUBS ?= .
+UV := $(BIN)/uv --quiet
+# For .venv-gpu and .venv-floors, which share one download of torch (3 GB) through the cache of uv.
+PYTHON312 ?= 3.12
+REPORT ?= gpu-report
+WHEELS ?= .whl
+# The Python of the GPU machine that `make wheels` fetches for.
+WHEELS_PYTHON ?= 3.12
 
-.PHONY: install serve test check-cuda bench bench-scoring lint format stubs
+.PHONY: install serve test test-floors check-cuda gpu wheels rehearse-gpu bench bench-scoring lint format stubs
 
 install: .venv/.installed
 
@@ -25,6 +32,21 @@ install: .venv/.installed
 	$(PIP) --editable '.[generator,bench]'
 	touch $@
 
+# A GPU machine's packages, with no Lockstep among them. Nothing here follows pyproject.toml.
+.venv-gpu/.installed: .ci/gpu-machine.txt | .venv/.installed-dev
+	$(UV) venv --clear --python $(PYTHON312) .venv-gpu
+	$(UV) pip sync --python .venv-gpu .ci/gpu-machine.txt
+	touch $@
+
+# Each direct dependency at its floor, and the rest as they were on one day.
+.venv-floors/.installed: pyproject.toml | .venv/.installed-dev
+	$(UV) venv --clear --python $(PYTHON312) .venv-floors
+	sed -n 's/^  "\([^"]*\)>=\([0-9.]*\)",.*/\1==\2/p' pyproject.toml > .venv-floors/floors.txt
+	$(UV) pip install --python .venv-floors --exclude-newer 2026-12-25 \
+	  --constraint .venv-floors/floors.txt --editable '.[generator]' \
+	  hypothesis jsonschema openai pytest pytest-timeout pytest-xdist scipy trustme
+	touch $@
+
 # make serve ARGS="HuggingFaceTB/SmolLM2-360M-Instruct --port 8080"
 serve: install
 	exec $(BIN)/lockstep serve $(ARGS)
@@ -32,12 +54,37 @@ serve: install
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
+# Quick tests that reach every direct dependency.
+test-floors: .venv-floors/.installed
+	.venv-floors/bin/pytest --numprocesses 2 --dist loadfile $(FLOOR_TESTS) $(ARGS)
+
 # On a GPU if there is one, else on Triton's interpreter.
 check-cuda: .venv/.installed-cuda
 	$(BIN)/pytest --device cuda tests/generator/kernels/test_invariance.py \
 	  tests/generator/kernels/test_reference.py tests/generator/kernels/test_masks.py \
 	  tests/generator/test_self_test.py \
 	  tests/generator/cuda $(ARGS)
+
+# It installs and downloads nothing: make gpu REPORT=/tmp/out STEPS="bits benchmark"
+gpu:
+	$(PYTHON) -m tests.gpu --report '$(REPORT)' --wheels '$(WHEELS)' --steps $(STEPS)
+
+# What the services need and a PyTorch image lacks, to bring to a GPU machine with no network.
+# pip takes only the exact platform tags that it is given.
+wheels:
+	rm -f '$(WHEELS)'/*.whl
+	$(PYTHON) -m pip download --quiet --dest '$(WHEELS)' --constraint constraints.txt \
+	  --only-binary :all: --python-version $(WHEELS_PYTHON) --platform manylinux2014_x86_64 \
+	  $(foreach minor,17 24 26 27 28 31,--platform manylinux_2_$(minor)_x86_64) \
+	  fastapi grpcio-health-checking grpcio-reflection httptools llguidance orjson \
+	  prometheus-client uvicorn uvloop
+
+# `make gpu` on a GPU machine's packages: as they are, then the services with the wheels added.
+rehearse-gpu: .venv-gpu/.installed
+	$(MAKE) gpu PYTHON=.venv-gpu/bin/python WHEELS=.venv-gpu/no-wheels
+	$(MAKE) wheels PYTHON=.venv-gpu/bin/python WHEELS=.venv-gpu/wheels
+	$(MAKE) gpu PYTHON=.venv-gpu/bin/python WHEELS=.venv-gpu/wheels STEPS=services \
+	  REPORT='$(REPORT)/with-wheels'
 
 # make bench ARGS="greedy edits --url http://127.0.0.1:8080"
 bench: .venv/.installed-bench

@@ -9,13 +9,6 @@ from tests.support.engines import Workshop
 from tests.support.models import edit_weights, write_model
 
 
-def pytest_ignore_collect(collection_path, config):
-    """The CUDA backend's own tests need Triton, so they run only under `--device cuda`."""
-    if collection_path.name == "cuda" and not config.getoption("--device").startswith("cuda"):
-        return True
-    return None
-
-
 @pytest.fixture(scope="session")
 def backend_ready(device):
     """With no GPU, `--device cuda` means Triton's interpreter."""
