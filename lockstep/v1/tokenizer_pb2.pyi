@@ -148,6 +148,8 @@ class TokenizerServiceGetInfoResponse(_message.Message):
     CHAT_TEMPLATE_FIELD_NUMBER: _builtins.int
     SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     TOKENIZER_CLASS_FIELD_NUMBER: _builtins.int
+    MAX_MESSAGES_FIELD_NUMBER: _builtins.int
+    MAX_TOOLS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the tokenizer was loaded from."""
     fingerprint: _builtins.str
@@ -158,6 +160,9 @@ class TokenizerServiceGetInfoResponse(_message.Message):
     chat_template: _builtins.str
     """The default one, where the model has several."""
     tokenizer_class: _builtins.str
+    max_messages: _builtins.int
+    """The most messages and tools in a chat. 0: not known."""
+    max_tools: _builtins.int
     @_builtins.property
     def special_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By role, such as "eos_token"."""
@@ -172,10 +177,12 @@ class TokenizerServiceGetInfoResponse(_message.Message):
         chat_template: _builtins.str | None = ...,
         special_tokens: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         tokenizer_class: _builtins.str = ...,
+        max_messages: _builtins.int = ...,
+        max_tools: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "fingerprint", b"fingerprint", "model", b"model", "special_tokens", b"special_tokens", "tokenizer_class", b"tokenizer_class", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template", "chat_template", b"chat_template", "fingerprint", b"fingerprint", "max_messages", b"max_messages", "max_tools", b"max_tools", "model", b"model", "special_tokens", b"special_tokens", "tokenizer_class", b"tokenizer_class", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__chat_template: _TypeAlias = _typing.Literal["chat_template"]  # noqa: Y015
     _WhichOneofArgType__chat_template: _TypeAlias = _typing.Literal["_chat_template", b"_chat_template"]  # noqa: Y015
