@@ -1,9 +1,11 @@
+import random
+
 import pytest
 
 from lockstep.v1 import tokenizer_pb2 as pb
 from tests.tokenizer.harness import byte_ids, refused
 
-EOS = 2
+START, EOS = 1, 2
 
 
 def sent(reply):
@@ -74,6 +76,60 @@ def test_the_end_token_always_has_a_piece(byte_level, last, options, spelling):
     ids = [*byte_ids(b"a"), last]
     reply = byte_level.complete("x", ids, ending=pb.ENDING_STOP_TOKEN, **options)
     assert (reply.text, reply.tokens) == ("a" + spelling, ["a", spelling])
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "text", "count"),
+    [
+        ("<|im_start|>", "ab", 3),
+        ("b<|im_start|>", "a", 3),
+        ("<|im_start|>c", "ab", 4),
+        ("ab<|im_start|>cd", "", 5),
+        ("b<|im", "a", 3),
+    ],
+)
+def test_a_stop_that_is_or_spans_a_special_token(byte_level, skip, stop, text, count):
+    """vLLM #2123."""
+    ids = [*byte_ids(b"ab"), START, *byte_ids(b"cde")]
+    for run in (byte_level.complete, byte_level.stream):
+        reply = run("x", ids, stop=[stop], skip_special_tokens=skip)
+        assert (reply.stop, reply.text, len(reply.pieces)) == (stop, text, count)
+
+
+def test_a_skipped_token_neither_hides_a_stop_nor_holds_one_inside(byte_level):
+    ids = [*byte_ids(b"a"), START, *byte_ids(b"b")]
+    assert byte_level.stream("x", ids, stop=["ab"]).tokens == ["", "", ""]
+    assert byte_level.stream("x", ids, stop=["start", "<"]).stop is None
+
+
+def test_a_skipped_stop_after_half_a_character(byte_level):
+    options = {"stop": ["a<|im_start|>", "<|im_start|>"], "echo": True}
+    for prompt, output in ((b"x", b"a\xc3"), (b"xa\xc3", b"")):
+        reply = byte_level.stream(byte_ids(prompt), [*byte_ids(output), START, START], **options)
+        assert (reply.prompt_text + reply.text, reply.stop) == ("xa\ufffd", "<|im_start|>")
+        reply.assert_tiles()
+
+
+def test_skipping_special_tokens_changes_no_stop_that_holds_one(byte_level):
+    rng, stopped = random.Random(0), 0
+    words = ["a", "b", " has", "é", "<|im_start|>"]
+    for _ in range(150):
+        ids = [it for word in rng.choices(words, k=14) for it in byte_level.ids(word)]
+        sides = [["".join(rng.choices(words, k=rng.randrange(3))) for _ in "ab"] for _ in range(4)]
+        options = {
+            "stop": list(map("<|im_start|>".join, sides)),
+            "min_tokens": rng.randrange(5),
+            "include_stop_str_in_output": rng.random() < 0.5,
+        }
+        written = byte_level.complete("x", ids, skip_special_tokens=False, **options)
+        skipped = byte_level.stream("x", ids, echo=True, **options)
+        assert (skipped.stop, len(skipped.pieces)) == (written.stop, len(written.pieces))
+        assert skipped.text == written.text.replace("<|im_start|>", "")
+        assert skipped == byte_level.complete("x", ids, echo=True, **options)
+        skipped.assert_tiles()
+        stopped += skipped.stop is not None
+    assert stopped > 50
 
 
 def test_limits_are_refused_by_name_and_value(byte_level):

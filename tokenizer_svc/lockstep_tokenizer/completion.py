@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from lockstep_tokenizer.characters import Characters
 from lockstep_tokenizer.piece import Piece
-from lockstep_tokenizer.stops import StopMatcher
+from lockstep_tokenizer.stops import Match, Stops
 from lockstep_tokenizer.vocabulary import Vocabulary
 
 
@@ -39,7 +39,7 @@ class Completion:
         self._vocabulary = vocabulary
         self._characters = characters
         self._options = options
-        self._matcher = StopMatcher(options.stop)
+        self._stops = Stops(options.stop)
         self._count = 0
         self._held: deque[_Held] = deque()
         # Tokens with no bytes that came inside a character; the next byte decides their offset.
@@ -64,10 +64,9 @@ class Completion:
             return
         vocabulary, characters, options = self._vocabulary, self._characters, self._options
         self._count += 1
-        silent = (options.skip_special_tokens and token_id in vocabulary.special) or (
-            is_end_token and not options.include_stop_str_in_output
-        )
-        data = b"" if silent else vocabulary.data(token_id)
+        silent = is_end_token and not options.include_stop_str_in_output
+        skipped = options.skip_special_tokens and token_id in vocabulary.special
+        data = b"" if silent or skipped else vocabulary.data(token_id)
         offset, text = characters.push(data) if data else (characters.length, "")
         fragment = vocabulary.fragments.get(token_id) if data else None
         reach = characters.length + bool(characters.unfinished)
@@ -76,6 +75,12 @@ class Completion:
             self._append(offset, text)
         elif characters.unfinished:
             self._unplaced.append(self._held[-1])
+        if skipped and not silent:
+            token = vocabulary.data(token_id).decode()
+            match = self._stops.feed_skipped(token, bool(characters.unfinished))
+            if match and self._count > options.min_tokens:
+                self.finish()
+                self._stop_at(match)
 
     def finish(self) -> None:
         """No more tokens will come."""
@@ -90,7 +95,7 @@ class Completion:
         held, base, end = self._held, self._released, self._end
         final = limit = self._characters.length if end is None else end
         if end is None and not self._options.include_stop_str_in_output:
-            final -= len(self._matcher.partial)
+            final -= self._stops.pending
         text = "".join(self._parts)
         pieces = []
         while held and (end is not None or held[0].reach <= final):
@@ -117,9 +122,12 @@ class Completion:
             self._prompt_remainder = text[:count] if self._options.echo else ""
             text = text[count:]
         self._parts.append(text)
-        match = self._matcher.feed(text)
+        match = self._stops.feed(text)
         if match and self._count > self._options.min_tokens:
-            self.stop = match.stop
-            self._end = self._characters.length - match.overrun
-            if not self._options.include_stop_str_in_output:
-                self._end -= len(match.stop)
+            self._stop_at(match)
+
+    def _stop_at(self, match: Match) -> None:
+        self.stop = match.stop
+        self._end = self._characters.length - match.overrun
+        if not self._options.include_stop_str_in_output:
+            self._end -= match.length

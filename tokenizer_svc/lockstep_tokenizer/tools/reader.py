@@ -40,7 +40,9 @@ class Reader:
         ends = [piece.offset - pieces[0].offset for piece in pieces[1:]] + [len(text)]
         start = 0
         for piece, end in zip(pieces, ends, strict=False):
-            self._parser.feed(self._signs.get(piece.id) or text[start:end])
+            own, sign = text[start:end], self._signs.get(piece.id)
+            # A marker that a stop string has cut from the text counts no more.
+            self._parser.feed(sign if sign and own == sign.translate(self._shown) else own)
             start = end
         if last:
             self._parser.feed("", last=True)
