@@ -1,6 +1,8 @@
 """Turns the client's results into OpenAI's replies.
 
 A whole choice and a part of one go through the same code, so joined chunks equal the plain reply.
+A field with nothing to say is null, not absent: the openai package has no attribute for an absent
+field that is not OpenAI's.
 """
 
 import time
@@ -24,6 +26,7 @@ class Reply(ABC, Generic[Asked]):
     id_prefix: ClassVar[str]
     _plain_object: ClassVar[str]
     _chunk_object: ClassVar[str]
+    _null_at_top: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, body: Asked, reply_id: str, model: str, stream: AsyncStream) -> None:
         self._body = body
@@ -35,6 +38,7 @@ class Reply(ABC, Generic[Asked]):
             "model": model,
             "system_fingerprint": stream.info.system_fingerprint,
             "seed": stream.seed,
+            **dict.fromkeys(self._null_at_top),
         }
 
     def plain(self, completion: Completion) -> Json:
@@ -63,6 +67,8 @@ class Reply(ABC, Generic[Asked]):
             **self._content(choice),
             "finish_reason": choice.finish_reason,
             "stop_reason": choice.stop_reason,
+            "token_ids": None,
+            "drafted": None,
         }
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in choice.tokens]
@@ -79,8 +85,8 @@ class Reply(ABC, Generic[Asked]):
         return chunk
 
     def _prompt_fields(self, choice: Choice) -> Json:
-        """Empty but for a whole choice or its first part."""
-        fields: Json = {}
+        """Null but for a whole choice or its first part."""
+        fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
         if choice.prompt_ids and self._body.return_token_ids:
             fields["prompt_token_ids"] = choice.prompt_ids
         if choice.prompt_ids and (k := self._body.prompt_logprobs) is not None:
@@ -106,6 +112,7 @@ class ChatReply(Reply[ChatBody]):
     id_prefix = "chatcmpl"
     _plain_object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
+    _null_at_top = ("prompt_token_ids", "prompt_logprobs")
 
     def plain(self, completion: Completion) -> Json:
         return super().plain(completion) | self._prompt_fields(completion.choices[0])
@@ -115,10 +122,9 @@ class ChatReply(Reply[ChatBody]):
         # The openai package's stream helper needs choices to open in order, and would count
         # twice any logprobs in a choice's first chunk.
         for index in range(self._body.n):
-            delta = {"role": "assistant", "content": self._no_content}
-            chunk = self._chunk(
-                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
-            )
+            choice = self._choice(Choice(index, "", []))
+            choice |= {"delta": {"role": "assistant", **choice["delta"]}, "logprobs": None}
+            chunk = self._chunk(choice)
             if chunk.get("usage"):
                 chunk["usage"] |= _counts(len(first.prompt_ids), 0)
             chunks.append(chunk)
@@ -130,8 +136,8 @@ class ChatReply(Reply[ChatBody]):
         if body.logprobs:
             scores = logprobs.chat_logprobs(choice.tokens, body.return_tokens_as_token_ids)
         fields: Json = {"content": choice.content or self._no_content}
-        if choice.reasoning:
-            fields["reasoning_content"] = choice.reasoning
+        reasoning = choice.reasoning if body.include_reasoning else None
+        fields["reasoning"] = fields["reasoning_content"] = reasoning or None
         if choice.tool_calls:
             fields["tool_calls"] = [_tool_call(it, body.stream) for it in choice.tool_calls]
         if body.stream:

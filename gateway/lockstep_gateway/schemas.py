@@ -1,4 +1,4 @@
-"""The request bodies: their shapes and types. The client and the services judge the values."""
+"""The request bodies: their shapes and types. The client and the services check the values."""
 
 import re
 import reprlib
@@ -9,8 +9,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ModelWrapValidatorHandler,
     PlainValidator,
-    field_validator,
+    PrivateAttr,
     model_validator,
 )
 
@@ -92,35 +93,44 @@ class Shape(BaseModel):
         return data
 
 
-class TextPart(Shape):
-    type: Literal["text"]
-    text: str
+class Part(Shape):
+    """It has the field that its type names."""
+
+    type: Literal["text", "refusal"]
+    text: str | None = None
+    refusal: str | None = None
 
 
 class ChatMessage(Shape):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """The chat template sees any other keys too."""
+
+    role: str
+    """Any that the chat template takes."""
     content: Annotated[
-        Items[TextPart], BeforeValidator(_parts, json_schema_input_type=str | list[TextPart])
+        Items[Part], BeforeValidator(_parts, json_schema_input_type=str | list[Part])
     ] = []
     """Parts are joined with newlines. Only the assistant's may be left out."""
     name: str | None = None
     tool_calls: Items[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    reasoning: str | None = None
     reasoning_content: str | None = None
-    function_call: Any = None
-    """Not supported: must be empty."""
+    """Another name for `reasoning`."""
 
-    @field_validator("function_call")
+    _as_sent: dict[str, Any] = PrivateAttr()
+
+    @property
+    def as_sent(self) -> dict[str, Any]:
+        return self._as_sent
+
+    @model_validator(mode="wrap")
     @classmethod
-    def _no_calls(cls, value: object) -> None:
-        if value:
-            raise ValueError("is not supported here, and ignoring it would change the output")
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError(f"needs a content, as every {self.role} message does")
-        return self
+    def _keep_as_sent(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        message = validate(data)
+        if message.role != "assistant" and "content" not in message.model_fields_set:
+            raise ValueError("needs a content, as all but the assistant's messages do")
+        message._as_sent = data
+        return message
 
 
 class StreamOptions(Shape):
@@ -194,8 +204,10 @@ class TemplateFields(Shape):
     chat_template_kwargs: dict[str, Any] = {}
     tools: Items[dict[str, Any]] = []
     tool_choice: Any = "auto"
-    """Or `none`, `required`, or a named function."""
+    """Or `none`, `required`, a named function, or `allowed_tools`."""
     parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none"] | None = None
+    """`none` gives the template `enable_thinking: false`."""
 
 
 class CompletionBody(GenerationBody):
@@ -211,6 +223,8 @@ class ChatBody(TemplateFields, GenerationBody):
     logprobs: bool = False
     top_logprobs: Integer = 0
     """Alternatives for each token; needs `logprobs`."""
+    include_reasoning: bool = True
+    """False leaves the reasoning out of the message. The model still reasons."""
 
 
 class TokenizeBody(TemplateFields, Body):

@@ -65,26 +65,17 @@ def highest_id(body: DetokenizeBody, settings: Settings) -> int:
 
 
 def _chat(messages: list[ChatMessage], template: TemplateFields) -> Chat:
+    kwargs = template.chat_template_kwargs
+    if template.reasoning_effort == "none":
+        kwargs = {"enable_thinking": False} | kwargs
     return Chat(
-        [_message(each) for each in messages],
+        [cast(Message, each.as_sent) for each in messages],
         template.add_generation_prompt,
         template.continue_final_message,
-        template.chat_template_kwargs,
+        kwargs,
         template.tools,
         template.tool_choice,
         template.parallel_tool_calls,
-    )
-
-
-def _message(message: ChatMessage) -> Message:
-    return Message(
-        # OpenAI's newer name for the role, which chat templates do not know.
-        role="system" if message.role == "developer" else message.role,
-        content="\n".join(part.text for part in message.content),
-        name=message.name,
-        tool_calls=message.tool_calls,
-        tool_call_id=message.tool_call_id,
-        reasoning_content=message.reasoning_content,
     )
 
 

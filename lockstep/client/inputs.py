@@ -6,14 +6,18 @@ from typing import Any, Literal, NotRequired, TypeAlias, TypedDict
 
 
 class Message(TypedDict):
+    """The chat template sees any other keys too."""
+
     role: str
-    content: str | None
-    """Only the assistant's may be None."""
+    content: str | Sequence[Mapping[str, Any]] | None
+    """Text and refusal parts are joined with newlines. Only the assistant's may be None."""
     name: NotRequired[str | None]
     tool_calls: NotRequired[Sequence[Mapping[str, Any]] | None]
     """As OpenAI writes them. `Choice.message` has them in this shape."""
     tool_call_id: NotRequired[str | None]
     reasoning_content: NotRequired[str | None]
+    reasoning: NotRequired[str | None]
+    """vLLM's name for `reasoning_content`. Either will do."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,8 @@ class Chat:
     tools: Sequence[Mapping[str, Any]] = ()
     """Each is `{"type": "function", "function": {"name", "description", "parameters"}}`."""
     tool_choice: str | Mapping[str, Any] = "auto"
-    """Or "none", "required", or `{"type": "function", "function": {"name": ...}}`."""
+    """Or "none", "required", `{"type": "function", "function": {"name": ...}}`, or
+    `{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}`."""
     parallel_tool_calls: bool = True
 
 
@@ -88,7 +93,8 @@ class Options(TypedDict, total=False):
     cache_salt: str
     """Requests share cached prefixes only when their salts are equal."""
     request_id: str
-    """Appears in the client's and the generator's logs. Default: a random one."""
+    """Appears in the client's and the generator's logs. The services share their work evenly
+    between ids. Default: a random one."""
     timeout: float | None
     """Seconds for the whole request. The generator is told, and frees the sequences by itself."""
 

@@ -76,7 +76,7 @@ class Choice:
         """A whole choice as the assistant's turn, to append to the conversation."""
         message = Message(role="assistant", content=self.content)
         if self.reasoning:
-            message["reasoning_content"] = self.reasoning
+            message["reasoning"] = message["reasoning_content"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [
                 {

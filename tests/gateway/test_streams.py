@@ -148,8 +148,9 @@ def test_a_stop_string_at_the_length_limit_is_a_stop(gateway, generator, size):
 def test_each_chat_choice_opens_with_its_role_in_order(gateway):
     chunks = gateway.chunks(CHAT, messages=HI, n=3, max_tokens=2, logprobs=True)
     parts = [chunk["choices"][0] for chunk in chunks]
-    opening = {"delta": {"role": "assistant", "content": ""}, "logprobs": None}
-    assert parts[:3] == [{"index": at, **opening, "finish_reason": None} for at in range(3)]
+    delta = {"role": "assistant", "content": "", "reasoning": None, "reasoning_content": None}
+    nulls = dict.fromkeys(["logprobs", "finish_reason", "stop_reason", "token_ids", "drafted"])
+    assert parts[:3] == [{"index": at, "delta": delta, **nulls} for at in range(3)]
     assert not any("role" in part["delta"] for part in parts[3:])
     assert not any("usage" in chunk for chunk in chunks)
 

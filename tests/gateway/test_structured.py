@@ -130,12 +130,51 @@ def test_calls_sent_back_with_null_content_are_encoded_once(gateway, generator, 
     assert f"assistant :{TWO_CALLS['hermes']}<|im_end|><|im_start|>tool {call_id}:Cold." in prompt
 
 
-def test_a_call_that_is_cut_off_ends_with_length(gateway, generator, say):
-    say(TWO_CALLS["hermes"].partition("slo")[0])
-    (choice,) = answer(gateway, max_tokens=len(generator.says) - 1)
-    assert choice["finish_reason"] == "length"
-    error = error_of(gateway.post(CHAT, {"messages": [*HI, choice["message"]]}))
-    assert error["param"] == "messages[1].tool_calls[0].function.arguments"
+def test_a_reply_cut_off_anywhere_can_be_sent_back(gateway, generator, say):
+    """vLLM #47761."""
+    say(SAID)
+    calls_cut = 0
+    for max_tokens in range(0, len(generator.says), 4):
+        (choice,) = answer(gateway, max_tokens=max_tokens)
+        assert choice["finish_reason"] == "length"
+        answer(gateway, messages=[*HI, choice["message"], *HI], max_tokens=1)
+        for call in choice["message"].get("tool_calls", ()):
+            calls_cut += call["function"] not in BOTH
+    assert calls_cut > 3
+
+
+def test_reasoning_has_both_its_names(official, stack, say):
+    """vLLM #38488."""
+    say("<think>Two.</think>No.")
+    ask = {"model": MODEL, "messages": HI}
+    message = official.create(**ask).choices[0].message
+    assert (message.reasoning, message.reasoning_content) == ("Two.", "Two.")
+    deltas = [chunk.choices[0].delta for chunk in official.create(**ask, stream=True)]
+    assert all(it.reasoning == it.reasoning_content for it in deltas)
+    assert "".join(it.reasoning or "" for it in deltas) == "Two."
+    hidden = official.create(**ask, extra_body={"include_reasoning": False}).choices[0].message
+    assert (hidden.reasoning, hidden.reasoning_content, hidden.content) == (None, None, "No.")
+    with Client(**stack.addresses) as client:
+        turn = client.generate(Chat(HI)).choices[0].message
+    assert (turn["reasoning"], turn["reasoning_content"]) == ("Two.", "Two.")
+
+
+def allowing(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools(gateway, generator, say, mode):
+    say(TWO_CALLS["hermes"].partition("\n<tool_call>")[0])
+    (choice,) = answer(gateway, tool_choice=allowing(mode, "weather"))
+    assert [call["function"] for call in choice["message"]["tool_calls"]] == BOTH[:1]
+    (request,) = generator.requests
+    assert request.prompt_ids == gateway.reply("/tokenize", messages=HI, tools=TOOLS)["tokens"]
+    assert ["weather" in request.constraint.grammar, "note" in request.constraint.grammar] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("tokens_before", [3, 35, 68])
@@ -193,6 +232,9 @@ WRONG = {
     "tools[0].type": [{"tools": [{"type": "custom"}]}],
     "tools[0].function.name": [{"tools": [{"function": it}]} for it in ({}, {"name": "a b"})],
     "tool_choice": [{"tool_choice": it} for it in ("any", 7, "required")],
+    "tool_choice.allowed_tools": [{"tool_choice": {"type": "allowed_tools"}}],
+    "tool_choice.allowed_tools.mode": [{"tool_choice": allowing("none")}],
+    "tool_choice.allowed_tools.tools[0].function.name": [{"tool_choice": allowing("auto", 1)}],
     "tool_choice.function.name": [{"tools": TOOLS, "tool_choice": {"function": {"name": ""}}}],
     "messages[0].tool_calls": [{"messages": [HI[0] | {"tool_calls": TOOLS}]}],
 }

@@ -162,6 +162,27 @@ def test_a_special_marker_spelled_with_other_tokens_opens_nothing(model):
     assert (reply.content, reply.calls) == (TWO_CALLS["mistral"], [])
 
 
+@pytest.mark.parametrize("skip", [True, False])
+def test_a_marker_that_is_a_stop_string_is_not_content(model, skip):
+    said, stop = f"So{TWO_CALLS['mistral']}", ["[TOOL_CALLS]"]
+    reply = read(model("mistral"), said, stop=stop, skip_special_tokens=skip)
+    assert (reply.content, reply.calls) == ("So", [])
+
+
+@every_model
+def test_allowed_tools_are_all_shown_but_only_some_called(model, name):
+    tokenizer, said = model(name), TWO_CALLS[name]
+    first = said[: said.index(OSLO) + len(OSLO)] + said[said.index(ANYTHING) + len(ANYTHING) :]
+    for mode in ({}, REQUIRED):
+        encoded = ask(tokenizer, allowed_tools={"names": ["weather"]}, **mode)
+        assert (encoded.text, encoded.reading.tool_names) == (ask(tokenizer).text, ["weather"])
+        assert [allows(tokenizer, encoded, it) for it in (first, said, "Hi")] == [
+            True,
+            False,
+            not mode,
+        ]
+
+
 def test_a_call_that_is_cut_off_keeps_what_it_has(model):
     reply = read(model("hermes"), TWO_CALLS["hermes"].partition("slo")[0])
     assert (reply.calls, reply.complete) == ([("weather", '{"city": "O')], False)
@@ -322,6 +343,8 @@ def test_special_tokens_in_tools_calls_and_results_stay_text(model, name):
             "type 'object'",
         ),
         ({"tools": [], **REQUIRED}, "tool_choice", "tools is empty"),
+        ({"allowed_tools": {"names": ["other"]}}, "tool_choice", "not among the tools"),
+        ({"allowed_tools": {"names": []}, **REQUIRED}, "tool_choice", "allows no tool"),
         ({"tool_name": "other", **REQUIRED}, "tool_choice", "not among the tools"),
     ],
 )

@@ -1,22 +1,22 @@
 """Chat messages into the text of a prompt."""
 
+import re
+import reprlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
-from jinja2 import Template, TemplateError
-
-# The sandbox, filters and tags that templates are written for. The public functions around it
-# give no way to replace its clock.
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from jinja2 import TemplateError
 
 from lockstep._service.hub import first_line
 from lockstep._service.startup import StartupError
 from lockstep.errors import InvalidRequestError
 from lockstep.settings import Settings
-from lockstep_tokenizer.conversation import KWARGS, Chat
+from lockstep_tokenizer.conversation import KWARGS, Chat, filled_message, filled_tool
+from lockstep_tokenizer.sandbox import compile_template
 from lockstep_tokenizer.special_text import SpecialText
-from lockstep_tokenizer.tools.dialect import Json, find_dialect
+from lockstep_tokenizer.tools.dialect import Dialect, Json, find_dialect
 from lockstep_tokenizer.tools.prompting import arrange
 
 # With the real date, an answer could not be replayed tomorrow.
@@ -27,7 +27,9 @@ _RESERVED = (
     "add_generation_prompt",
     "continue_final_message",
     "chat_template",
+    "strftime_now",
 )
+_COMMON_ROLES = ("system", "user", "assistant", "tool")
 # Follows the final message to show where it ends. The space shows whether the template trims.
 _OPEN_END = "7465839201 "
 # An error's message travels in a gRPC trailer, which is small.
@@ -42,9 +44,11 @@ class ChatTemplate:
         special_text: SpecialText,
         added_tokens: Mapping[str, int],
         settings: Settings,
+        for_tools: bool = False,
     ) -> None:
+        """`for_tools` marks the template that a model names `tool_use`."""
         try:
-            self._template: Template = _compile_jinja_template(source)
+            self._template = compile_template(source)
         except TemplateError as error:
             raise StartupError(
                 f"The chat template is not valid Jinja ({first_line(error)}); "
@@ -54,7 +58,12 @@ class ChatTemplate:
         self._special_text = special_text
         self._trust_messages = settings.trust_message_tokens
         self._reserved = {*_RESERVED, *special_tokens, *self._template.globals}
-        self.dialect = find_dialect(source, self._run, added_tokens, settings.tool_format)
+        self.dialect = find_dialect(
+            source, self._run, added_tokens, settings.tool_format, for_tools
+        )
+        # The roles that the template knows by name are among these.
+        self._quoted = frozenset(re.findall(r"""(?=["']([\w-]+)["'])""", source))
+        self._reads_reasoning = bool(re.search(r"""[."']reasoning\b""", source))
 
     def render(self, chat: Chat) -> list[str]:
         """The prompt as [text, special token, text, ..., text]."""
@@ -67,15 +76,42 @@ class ChatTemplate:
             )
         if reserved := sorted(self._reserved.intersection(chat.kwargs)):
             raise InvalidRequestError(f"{KWARGS} cannot set {', '.join(reserved)}.", KWARGS)
-        messages = [self._guard_message(message) for message in chat.messages]
+        adapted = map(self._adapted, range(len(chat.messages)), chat.messages)
+        messages = list(map(self._guard_message, adapted))
         if chat.continue_final_message:
             *earlier, last = messages
             messages = [*earlier, {**last, "content": last["content"] + _OPEN_END}]
         messages, tools = arrange(self.dialect, messages, self._guard(chat.tools))
-        rendered = self._run(messages, tools, self._guard(chat.kwargs), chat.add_generation_prompt)
+        options = self._guard(chat.kwargs), chat.add_generation_prompt
+        try:
+            rendered = self._run(messages, tools, *options)
+        except InvalidRequestError:
+            # Many templates fail without keys that OpenAI's API makes optional.
+            filled = list(map(filled_message, messages)), tools and list(map(filled_tool, tools))
+            if filled == (messages, tools):
+                raise
+            rendered = self._run(*filled, *options)
         if chat.continue_final_message:
             rendered = _cut_at_open_end(rendered)
         return self._special_text.split(rendered)
+
+    def _adapted(self, index: int, message: Json) -> Json:
+        """The message with the names that this template has for its role and its reasoning."""
+        if self._reads_reasoning and "reasoning_content" in message:
+            message = message | {"reasoning": message["reasoning_content"]}
+        role = message["role"]
+        if role in _COMMON_ROLES or role in self._quoted:
+            return message
+        if role == "developer":
+            return message | {"role": "system"}
+        if self.dialect.drops_unknown_roles:
+            param = f"messages[{index}].role"
+            raise InvalidRequestError(
+                f"{param} is {reprlib.repr(role)}, which this model's chat template does not know. "
+                "It would leave the message out.",
+                param,
+            )
+        return message
 
     def _run(
         self,
@@ -109,7 +145,34 @@ class ChatTemplate:
         if self._trust_messages:
             return message
         hidden: dict[str, Any] = self._special_text.hide(message)
-        return hidden | {"content": self._special_text.hide_ending(hidden["content"])}
+        if "content" in hidden:
+            hidden["content"] = self._special_text.hide_ending(hidden["content"])
+        return hidden
+
+
+@dataclass(frozen=True)
+class ChatTemplates:
+    """A model's templates by their names in transformers. It has at least one."""
+
+    default: ChatTemplate | None = None
+    tool_use: ChatTemplate | None = None
+
+    def pick(self, chat: Chat) -> ChatTemplate:
+        template = (self.tool_use if chat.tools else None) or self.default
+        if template is None:
+            raise InvalidRequestError(
+                "This model has a chat template only for requests with tools; send tools, "
+                "or start the server with --chat-template.",
+                "messages",
+            )
+        return template
+
+    @property
+    def reply_dialect(self) -> Dialect:
+        """It reads any reply: calls follow a prompt with tools, and think tags never differ."""
+        template = self.tool_use or self.default
+        assert template is not None
+        return template.dialect
 
 
 def _read_now(kwargs: Mapping[str, Any]) -> datetime:

@@ -86,14 +86,14 @@ class TokenizerService(rpc.TokenizerServiceServicer):
             raise MismatchError(message, "fingerprint")
 
     def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
-        encoder, template = self._tokenizer.encoder, self._tokenizer.template
+        encoder, templates = self._tokenizer.encoder, self._tokenizer.templates
         text, reading, grammar = None, None, ""
         if request.HasField("text"):
             adds = request.add_special_tokens or not request.HasField("add_special_tokens")
             ids, offsets = encoder.encode(request.text, adds)
         elif not request.HasField("chat"):
             raise InvalidRequestError("Give a text or a chat to encode.", "input")
-        elif template is None:
+        elif templates is None:
             raise InvalidRequestError(
                 "This model has no chat template; start the server with --chat-template, "
                 "or send a plain prompt.",
@@ -101,6 +101,7 @@ class TokenizerService(rpc.TokenizerServiceServicer):
             )
         else:
             chat = read_chat(request.chat, self._settings.max_json_depth)
+            template = templates.pick(chat)
             parts = template.render(chat)
             text = "".join(parts)
             reading, grammar = plan_reply(template.dialect, chat, text)

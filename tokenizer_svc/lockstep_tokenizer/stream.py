@@ -40,9 +40,9 @@ class Stream:
         self._opened = self._generating = False
         self._reader = None
         if opening.HasField("reading"):
-            if tokenizer.template is None:
+            if tokenizer.templates is None:
                 raise InvalidRequestError("reading needs a model with a chat template.", "reading")
-            self._reader = Reader(tokenizer.template.dialect, vocabulary, opening, skips)
+            self._reader = Reader(tokenizer.templates.reply_dialect, vocabulary, opening, skips)
 
     @property
     def finished(self) -> bool:

@@ -22,6 +22,8 @@ class Dialect:
     takes_tools: bool
     takes_calls: bool
     takes_parallel_calls: bool
+    #: Whether it leaves out, with no error, a message whose role it does not know.
+    drops_unknown_roles: bool
 
 
 def find_dialect(
@@ -29,7 +31,10 @@ def find_dialect(
     render: Callable[[list[Json], list[Json] | None], str],
     added_tokens: Mapping[str, int],
     form_name: str,
+    for_tools: bool,
 ) -> Dialect:
+    """A template that is `for_tools` is always given them, whatever form it teaches."""
+
     def written(messages: list[Json], tools: list[Json] | None = None) -> str:
         try:
             return render(messages, tools)
@@ -43,8 +48,10 @@ def find_dialect(
     one, two = (written([question, *_round_trip(count)], tools) for count in (1, 2))
 
     form = FORMS.get(form_name) or next((it for it in FORMS.values() if _shows(it, one)), None)
+    writes_calls = "argument_0" in one
     # A template with a form of its own would teach the model calls that nobody here can read.
-    known = form is not None
+    usable = form is not None or not writes_calls or for_tools
+    stranger = written([question, {"role": "probe_role", "content": "Probing"}])
     form = form or HERMES
     markers = [THINK, END_THINK, *form.markers]
     return Dialect(
@@ -52,9 +59,10 @@ def find_dialect(
         marker_ids={it: added_tokens[it] for it in markers if it in added_tokens},
         thinks=THINK in source or END_THINK in source,
         takes_system="Probing" in written([{"role": "system", "content": "Probing"}, question]),
-        takes_tools=known and "probe_tool" in written([question], tools),
-        takes_calls=known and "argument_0" in one and "result_0" in one,
+        takes_tools=for_tools or (usable and "probe_tool" in written([question], tools)),
+        takes_calls=usable and writes_calls and "result_0" in one,
         takes_parallel_calls="argument_0" in two and "argument_1" in two,
+        drops_unknown_roles=bool(stranger) and "Probing" not in stranger,
     )
 
 

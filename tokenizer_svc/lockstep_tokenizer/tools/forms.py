@@ -39,11 +39,13 @@ class Form:
         return ([f'{{"name": "{name}", "{self.key}": '], ["}"]) if self.key else ([name, ARGS], [])
 
     def write(self, calls: Sequence[tuple[str, Any]]) -> str:
-        """The text of calls, each a name and its arguments."""
+        """The text of calls, each a name and its arguments. Those that are text stay as is."""
         texts = []
         for name, arguments in calls:
             head, tail = self.around_arguments(name)
-            texts.append("".join([*head, json.dumps(arguments, ensure_ascii=False), *tail]))
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False)
+            texts.append("".join([*head, arguments, *tail]))
         opener = "" if self.bare else self.opener
         return "".join([opener, *self.before, "".join(self.between).join(texts), *self.after])
 

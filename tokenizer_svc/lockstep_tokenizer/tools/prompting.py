@@ -8,6 +8,9 @@ from itertools import groupby
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import Form
 
+# Llama 3 calls a tool's result `ipython`.
+_RESULT_ROLES = ("tool", "ipython")
+
 
 def arrange(
     dialect: Dialect, messages: list[Json], tools: list[Json]
@@ -37,7 +40,7 @@ def _with_description(dialect: Dialect, messages: list[Json], tools: list[Json])
         return [first | {"content": f"{first['content']}\n\n{text}"}, *rest]
     if dialect.takes_system:
         return [{"role": "system", "content": text}, *messages]
-    return [first | {"content": f"{text}\n\n{first['content']}"}, *rest]
+    return [first | {"content": f"{text}\n\n{first.get('content', '')}"}, *rest]
 
 
 def _as_text(form: Form, messages: list[Json]) -> Iterator[Json]:
@@ -52,8 +55,8 @@ def _as_text(form: Form, messages: list[Json]) -> Iterator[Json]:
                 yield message
                 continue
             functions = [call["function"] for call in message["tool_calls"]]
-            calls = form.write([(it["name"], it["arguments"]) for it in functions])
-            content = "\n".join(filter(None, [message["content"], calls]))
+            calls = form.write([(it["name"], it.get("arguments", {})) for it in functions])
+            content = "\n".join(filter(None, [message.get("content"), calls]))
             yield {"role": message["role"], "content": content}
 
 
@@ -71,12 +74,12 @@ def _one_call_a_turn(messages: list[Json]) -> Iterator[Json]:
             yield message
             continue
         results: dict[str | None, list[Json]] = {}
-        while at < len(messages) and messages[at]["role"] == "tool":
+        while at < len(messages) and messages[at]["role"] in _RESULT_ROLES:
             results.setdefault(messages[at].get("tool_call_id"), []).append(messages[at])
             at += 1
         for call in calls:
             yield message | {"tool_calls": [call]}
-            yield from results.pop(call["id"], ())
+            yield from results.pop(call.get("id", ""), ())
             message = {"role": message["role"], "content": ""}
         for unmatched in results.values():
             yield from unmatched
@@ -87,7 +90,7 @@ def _with_short_ids(form: Form, message: Json) -> Json:
         return given if re.fullmatch("[A-Za-z0-9]{9}", given) else form.call_id(given.encode())
 
     if calls := message.get("tool_calls"):
-        return message | {"tool_calls": [it | {"id": short(it["id"])} for it in calls]}
+        return message | {"tool_calls": [it | {"id": short(it.get("id", ""))} for it in calls]}
     if "tool_call_id" in message:
         return message | {"tool_call_id": short(message["tool_call_id"])}
     return message
