@@ -3,7 +3,12 @@
 import torch
 from torch import Tensor
 
-from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.embedding import EmbeddingConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
+from lockstep_generator.models.blocks.norm import NormConfig
+from lockstep_generator.models.description import LayerConfig, ModelConfig
+from lockstep_generator.models.formats.checkpoint import Checkpoint
 from lockstep_generator.models.rotary import frequencies
 
 
@@ -13,16 +18,11 @@ def _shape(
     return ModelConfig(
         vocab_size=vocab,
         hidden_size=hidden,
-        intermediate_size=inner,
-        layers=layers,
-        heads=heads[0],
-        kv_heads=heads[1],
-        head_dim=heads[2],
-        norm_epsilon=1e-5,
-        rotary_frequencies=frequencies({"rope_theta": 5e5}, heads[2]),
-        tied_embeddings=tied,
         context_length=32768,
-        end_token_ids=(),
+        embedding=EmbeddingConfig(tied),
+        layers=(LayerConfig(AttentionConfig(*heads), MlpConfig(inner)),) * layers,
+        norm=NormConfig(1e-5),
+        rotary_frequencies=(frequencies({"rope_theta": 5e5}, heads[2]),),
     )
 
 
@@ -34,9 +34,7 @@ SHAPES = {
 }
 
 
-class RandomWeights:
-    """Stands in for a `Checkpoint`."""
-
+class RandomWeights(Checkpoint):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self._device = dtype, device
 

@@ -21,15 +21,16 @@ _LEAST_CALLS = 16  # In one timed graph, so that launching it counts for little.
 def llama_config(model: str) -> dict[str, Any]:
     """The model's shape in the keys of a Llama's config.json."""
     shape = SHAPES[model]
+    attention, mlp = shape.layers[0].mixer, shape.layers[0].feed_forward
     return {
         "vocab_size": shape.vocab_size,
         "hidden_size": shape.hidden_size,
-        "intermediate_size": shape.intermediate_size,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "tie_word_embeddings": shape.tied_embeddings,
+        "intermediate_size": mlp.intermediate_size,
+        "num_hidden_layers": len(shape.layers),
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_dim,
+        "tie_word_embeddings": shape.embedding.tied,
     }
 
 

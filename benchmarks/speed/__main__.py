@@ -27,8 +27,8 @@ from lockstep._service.hub import fetch
 from lockstep.settings import DEFAULT_DRAFT, DEFAULT_MODEL, Settings
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.cpu.machine import usable_cores
-from lockstep_generator.models.checkpoint import Checkpoint
 from lockstep_generator.models.config import read_config
+from lockstep_generator.models.formats.safetensors import SafetensorsCheckpoint
 from lockstep_generator.startup.assembly import build_engine
 from lockstep_generator.startup.loading import load_models
 from tests.support.models import edit_weights
@@ -44,7 +44,9 @@ class Bench:
         self.options, self.scratch, self.table = options, scratch, Table()
         self.tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
         self.config = read_config(DEFAULT_MODEL, fetch(DEFAULT_MODEL, None))
-        self.weights = Checkpoint(DEFAULT_MODEL, fetch(DEFAULT_MODEL, None, ["model.safetensors"]))
+        self.weights = SafetensorsCheckpoint(
+            DEFAULT_MODEL, fetch(DEFAULT_MODEL, None, ["model.safetensors"])
+        )
         self.weight_bytes = self.weights.parameters * self.weights.dtype.itemsize
 
     def start(self, draft=DEFAULT_DRAFT):
@@ -80,8 +82,12 @@ class Bench:
 
     def prefill_weights(self):
         """How many a prompt's token meets: not the head's, nor those after the last attention."""
-        c = self.config
-        skipped = c.vocab_size + c.heads * c.head_dim + 3 * c.intermediate_size
+        c, last = self.config, self.config.layers[-1]
+        attended, inner = (
+            last.mixer.heads * last.mixer.head_dim,
+            last.feed_forward.intermediate_size,
+        )
+        skipped = c.vocab_size + attended + 3 * inner
         return self.weights.parameters - skipped * c.hidden_size
 
     def transformers(self):
@@ -134,8 +140,9 @@ class Bench:
     def footprint(self):
         with self.start():
             pass
-        c = self.config
-        token_bytes = 2 * c.layers * c.kv_heads * c.head_dim * 2
+        token_bytes = sum(
+            2 * it.mixer.kv_heads * it.mixer.head_dim * 2 for it in self.config.layers
+        )
         measure_footprint(self.table, self.start, self.weight_bytes, token_bytes)
 
 

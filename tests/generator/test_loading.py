@@ -9,7 +9,6 @@ import torch
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.server import process as server
-from lockstep_generator.startup.capacity import plan_capacity
 from tests.support.families import write_config, write_family
 from tests.support.models import edit_weights, write_model
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
@@ -66,21 +65,6 @@ def test_a_draft_with_another_tokenizer(workshop, tmp_path):
     write_byte_level_tokenizer(model)
     write_sentencepiece_tokenizer(draft)
     assert "another tokenizer" in refusal(workshop, model=str(model), draft=str(draft), speculate=2)
-
-
-@pytest.mark.parametrize(
-    ("settings", "free", "cause"),
-    [
-        ({}, 3e9, "Too little memory: the model needs 4.0 GB and 3.0 GB is free"),
-        ({}, 5e9, "set --max-model-len below 4800"),
-        ({"kv_cache_tokens": 10**6}, 20e9, "set --kv-cache-tokens below"),
-        ({"max_model_len": 9000}, 20e9, "the model's context is 8192"),
-        ({"max_model_len": 500, "kv_cache_tokens": 400}, 20e9, "too few for one sequence"),
-    ],
-)
-def test_a_capacity_that_cannot_be_had(settings, free, cause):
-    with pytest.raises(StartupError, match=cause):
-        plan_capacity(Settings(**settings), 8192, int(free), 3_500_000_000, 200_000)
 
 
 @pytest.mark.parametrize(

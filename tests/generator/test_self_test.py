@@ -6,8 +6,12 @@ import pytest
 import torch
 
 from lockstep._service.startup import StartupError
+from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.config import read_config
 from lockstep_generator.startup.self_test import self_test
+from lockstep_generator.startup.self_test.attention import suffix_trial
+from lockstep_generator.startup.self_test.inputs import Inputs
+from lockstep_generator.startup.self_test.trial import fault_in
 from tests.support.families import write_config
 
 
@@ -62,6 +66,83 @@ def test_a_wrong_layer_norm_is_refused(kernels, monkeypatch, tmp_path):
     spoil(monkeypatch, kernels, "layer_norm", 4, lambda out: out.mul_(1.2))
     with pytest.raises(StartupError, match=r"The layer_norm kernel .* disagrees with torch\.$"):
         self_test(kernels, read_config("gpt2", write_config(tmp_path, "gpt2")), torch.float16)
+
+
+def assert_only_prefixes_show_it(check, kernels, target):
+    config = read_config("target", Path(target))
+    inputs = Inputs(kernels, config, torch.bfloat16)
+    assert fault_in(suffix_trial(inputs, config.layers[0].mixer), kernels, inputs.tolerance) is None
+    with pytest.raises(StartupError, match=r"The attention kernel .* batches of (5|37) and"):
+        check()
+
+
+@pytest.mark.parametrize("tile", [4, 5, 16, 37, 64])
+def test_attention_that_later_rows_of_a_tile_disturb_is_refused(
+    check, kernels, target, monkeypatch, tile
+):
+    sound = kernels.attention
+
+    def faulty(qkv, rotary, cache, slots, rows, out, *options):
+        sound(qkv, rotary, cache, slots, rows, out, *options)
+        out[:-1] *= torch.where(rows.positions[1:] % tile > 0, 1 + 2**-7, 1)[:, None]
+
+    monkeypatch.setattr(kernels, "attention", faulty)
+    monkeypatch.setattr(kernels, "capture", lambda run: run)  # So that a replay has the fault too.
+    assert_only_prefixes_show_it(check, kernels, target)
+
+
+def test_a_dot_that_a_zero_weight_disturbs_is_refused(check, kernels, target, monkeypatch):
+    """As if a tensor core lost the low bits of a sum to a large value that it multiplies by 0."""
+    if kernels.name.startswith("cpu") or kernels.device.type != "cpu":
+        pytest.skip("only Triton's interpreter lets tl.dot be replaced")
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    from tests.generator.cuda.interpreter import _widened
+
+    sound = InterpreterBuilder.create_dot
+
+    def faulty(builder, a, b, *rest):
+        sums, zero = sound(builder, a, b, *rest), _widened(a) == 0
+        if 0 <= _widened(a).min() <= _widened(a).max() <= 1:  # Softmax's weights.
+            sums.data += 2**-24 * (zero[:, :, None] * abs(_widened(b))).max(axis=1)
+        return sums
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", faulty)
+    assert_only_prefixes_show_it(check, kernels, target)
+
+
+def test_logits_that_follow_the_batch_are_refused(kernels, monkeypatch, tmp_path):
+    """In Qwen2, whose qkv has a bias, no layer has a matmul like the head's on any backend."""
+    config, sound = read_config("qwen2", write_config(tmp_path, "qwen2")), kernels.linear
+
+    def faulty(x, matrix, out, add=False):
+        sound(x, matrix, out, add=add)
+        is_plain = not add and matrix.bias is None and not matrix.activation
+        if is_plain and out.dtype == torch.float32 and len(out) == 1:
+            out *= 1 + 2**-23
+
+    monkeypatch.setattr(kernels, "linear", faulty)
+    with pytest.raises(StartupError, match=r"The linear kernel .* between batches of 1 and"):
+        self_test(kernels, config, torch.bfloat16)
+
+
+@pytest.mark.parametrize("kernel", ["append", "next_ids"])
+def test_a_kernel_that_moves_no_ids_is_refused(check, kernels, monkeypatch, kernel):
+    monkeypatch.setattr(kernels, kernel, lambda *_: None)
+    with pytest.raises(StartupError, match=rf"The {kernel} kernel .* disagrees with torch\.$"):
+        check()
+
+
+def test_a_sampler_that_takes_a_padding_row_is_refused(check, kernels, monkeypatch):
+    sound = kernels.sample
+
+    def faulty(logits, slots, rows, *out):
+        sound(logits, slots, Rows(rows.slots.clamp_min(0), rows.positions), *out)
+
+    monkeypatch.setattr(kernels, "sample", faulty)
+    monkeypatch.setattr(kernels, "capture", lambda run: run)
+    with pytest.raises(StartupError, match=r"The sample kernel .* writes to a padding row\.$"):
+        check()
 
 
 def test_a_graph_that_does_nothing_is_refused(check, kernels, monkeypatch):

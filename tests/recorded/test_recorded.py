@@ -40,6 +40,7 @@ def test_other_noise_under_the_same_fingerprint_is_noticed(tmp_path, kernels, mo
 
 
 def test_a_fingerprint_that_changes_for_no_reason_is_noticed(tmp_path, kernels, monkeypatch):
-    monkeypatch.setattr("lockstep_generator.models.checkpoint.Checkpoint.digest", "other")
+    digest = "lockstep_generator.models.formats.safetensors.SafetensorsCheckpoint.digest"
+    monkeypatch.setattr(digest, "other")
     found = faults("llama", tmp_path, kernels)
     assert "the generator's fingerprint changed, and its versions did not" in found

@@ -1,5 +1,6 @@
 """Calls a backend's kernels on plain CPU tensors, and gives plain CPU tensors back."""
 
+import pytest
 import torch
 
 from lockstep_generator.data.limits import Limits
@@ -8,6 +9,7 @@ from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.kernels.interface import HeadNorms, Rows, Scores
 from lockstep_generator.kernels.sources import Dense
+from lockstep_generator.models.formats.int8 import quantize
 from lockstep_generator.models.rotary import frequencies, rotary_table
 
 MAX_LENGTH = 640
@@ -37,12 +39,27 @@ def integers(kernels, values):
     return torch.tensor(values, dtype=torch.int32, device=kernels.device)
 
 
-def linear(kernels, x, weight, gate=None, onto=None, rounded=False, outputs=None, **finish):
-    if rounded and not kernels.graph_sizes:
-        finish["rounded"] = True
-    matrix = kernels.pack(Dense(weight), gate=None if gate is None else Dense(gate), **finish)
+def source(kernels, weight, quantized):
+    if quantized and not kernels.takes_grouped_weights:
+        pytest.skip("this backend takes no quantized weights")
+    return quantize(weight) if quantized else Dense(weight)
+
+
+def linear(
+    kernels,
+    x,
+    weight,
+    gate=None,
+    onto=None,
+    quantized=False,
+    outputs=None,
+    out_dtype=None,
+    **finish,
+):
+    gate = None if gate is None else source(kernels, gate, quantized)
+    matrix = kernels.pack(source(kernels, weight, quantized), gate=gate, **finish)
     if onto is None:
-        out = blank(kernels, len(x), outputs or len(weight), weight.dtype)
+        out = blank(kernels, len(x), outputs or len(weight), out_dtype or weight.dtype)
     else:
         out = put(kernels, onto, torch.float32)
     kernels.linear(put(kernels, x, weight.dtype), matrix, out, add=onto is not None)

@@ -1,6 +1,6 @@
 """What a backend provides. Every kernel is invariant: a row's bits depend on that row alone.
 
-A batch is a flat list of rows, each a position in the sequence that sits in some slot. All that
+A batch is a flat list of rows, each one position of the sequence that has some slot. All that
 kernels know of a sequence is in `Slots`, on the device, so a guess that one step samples feeds the
 next with no trip to the host. Kernels write into tensors that the caller owns, so that a run of
 them can be captured once and replayed.
@@ -9,13 +9,13 @@ them can be captured once and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.data import slots
-from lockstep_generator.kernels.sources import WeightSource
+from lockstep_generator.kernels.sources import Grouped, WeightSource
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
 
@@ -49,9 +49,44 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool = False
-    scales: Tensor | None = None  # Of each output, where `data` is int8.
+    scales: Tensor | None = None  # One for each output, where it came from a `Grouped`.
     bias: Tensor | None = None
     activation: Activation | None = None
+
+
+class MatrixForm(NamedTuple):
+    """All of a matrix but its values: what a backend needs to know to allocate it."""
+
+    outputs: int
+    inputs: int
+    dtype: torch.dtype
+    groups: int  # How many scales an output has; 0 where it is dense.
+    gated: bool
+    biased: bool
+    activation: Activation | None
+
+    @classmethod
+    def of(
+        cls,
+        weight: WeightSource,
+        gate: WeightSource | None,
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> Self:
+        """From the arguments of `Kernels.pack`."""
+        (outputs, inputs), dtype = weight.values.shape, weight.values.dtype
+        groups = weight.scales.shape[1] if isinstance(weight, Grouped) else 0
+        gated, biased = gate is not None, bias is not None
+        activation = activation or ("silu" if gated else None)
+        return cls(outputs, inputs, dtype, groups, gated, biased, activation)
+
+    def matching(self, matrix: Matrix) -> Matrix:
+        """The matrix, if it has this form."""
+        groups, biased = int(matrix.scales is not None), matrix.bias is not None
+        shape = matrix.outputs, matrix.inputs, matrix.data.dtype, groups
+        if (held := MatrixForm(*shape, matrix.gated, biased, matrix.activation)) != self:
+            raise ValueError(f"Weights of {self} cannot replace those of {held}.")
+        return matrix
 
 
 @dataclass(frozen=True)
@@ -74,7 +109,7 @@ class KVCache:
 
 @dataclass(frozen=True)
 class Scores:
-    """For each row, how one token fares. Of equal tokens the lowest id comes first."""
+    """For each row, one token's score and the best tokens. Of equals, the lowest id comes first."""
 
     logprobs: Tensor  # float32 [rows]
     ranks: Tensor  # int32 [rows], from 1
@@ -91,6 +126,7 @@ class Kernels(ABC):
     # between them use every variant of a kernel. Empty where any batch may have its own.
     graph_sizes: tuple[int, ...] = ()
     asynchronous = False  # Whether a call returns before the device has done its work.
+    takes_grouped_weights = False  # Whether `pack` does, with one group for each output.
     # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary bytes.
     logit_rows = 96
     step_tokens = 256  # The default for --max-num-batched-tokens.
@@ -122,9 +158,11 @@ class Kernels(ABC):
         activation: Activation | None = None,
         into: Matrix | None = None,
     ) -> Matrix:
-        """Take in an [outputs, inputs] weight. Only a draft's may be `rounded`, to run faster.
+        """Copy an [outputs, inputs] weight into this backend's layout.
 
-        A `gate` goes with an `activation`, SiLU unless given, and with no `bias` (float32).
+        A `gate` has the weight's form. It goes with an `activation`, SiLU unless given, and with
+        no `bias` (float32). `into` is a matrix of the same form, which is overwritten and
+        returned: no address changes, so whatever was captured with it uses the new values.
         """
 
     @abstractmethod
@@ -180,7 +218,7 @@ class Kernels(ABC):
     ) -> None:
         """Rotate queries and keys, store every row's keys and values, then attend causally.
 
-        Keys and values are always read back from the cache. `qkv` is spoiled.
+        Keys and values are always read back from the cache. `qkv` is overwritten.
         `rotary` is float32 [length, head_dim]: cosines, then sines.
         With a `window`, a query at position p sees only the positions above p - window.
         `scale` multiplies the scores, and is 1/√head_dim unless given.

@@ -1,1 +1,1 @@
-"""One decoder, its description and its weights."""
+"""Describes a model, reads its weights, and chains its blocks into a decoder."""

@@ -1,14 +1,14 @@
 """Reads a model's description. What the decoder does not implement is refused by name."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep._service.hub import first_line
 from lockstep._service.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.end_tokens import end_token_ids
 from lockstep_generator.models.families import FAMILIES, Family
+from lockstep_generator.models.files import read_json
 
 # In any family, these must be absent, null or false.
 _REFUSED = (
@@ -31,16 +31,6 @@ _REFUSED = (
 )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise StartupError(f"{path} cannot be read ({first_line(error)}).") from error
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} does not hold a JSON object.")
-    return content
-
-
 def read_config(name: str, folder: Path) -> ModelConfig:
     if not (folder / "config.json").is_file():
         raise StartupError(f"The model {name!r} has no config.json.")
@@ -59,7 +49,9 @@ def read_config(name: str, folder: Path) -> ModelConfig:
 
 def _family(name: str, stored: dict[str, Any]) -> Family:
     family, named = FAMILIES.get(stored.get("model_type", "")), stored.get("architectures") or []
-    if family is None or not set(named) <= set(family.architectures):
+    # FSDP wraps a model in a subclass, and some Trainers saved that one's name.
+    classes = {each.removeprefix("FSDP") for each in named}
+    if family is None or not classes <= set(family.architectures):
         known = ", ".join(each.architectures[0] for each in FAMILIES.values())
         raise StartupError(
             f"The model {name!r} has the architecture {', '.join(named) or 'of no name'} with the "
@@ -81,12 +73,5 @@ def _describe(stored: dict[str, Any], family: Family, folder: Path) -> ModelConf
 
     config: Any = CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
     model = family.describe(config)
-    if model.heads % model.kv_heads or model.head_dim % 2:
-        raise ValueError("its heads do not form equal groups of an even size")
-    generation = folder / "generation_config.json"
-    ends = read_json(generation).get("eos_token_id") if generation.is_file() else None
-    if ends is None:
-        ends = stored.get("eos_token_id", config.get_text_config().eos_token_id)
-    ends = {ends} if isinstance(ends, int) else set(ends or ())
-    known = sorted(end for end in ends if 0 <= end < model.vocab_size)
-    return replace(model, end_token_ids=tuple(known))
+    stated = stored.get("eos_token_id", config.get_text_config().eos_token_id)
+    return replace(model, end_token_ids=end_token_ids(folder, stated, model.vocab_size))

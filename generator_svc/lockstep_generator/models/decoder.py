@@ -1,144 +1,127 @@
-"""The transformer, written once against the kernel interface."""
+"""Chains a model's blocks. It knows no family, and no kind of mixer or feed-forward block."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import Kernels, KVCache, Matrix, Rows, Slots
-from lockstep_generator.models.checkpoint import Checkpoint
+from lockstep_generator.kernels.interface import Kernels, Rows, Slots
+from lockstep_generator.models.blocks.base import (
+    BlockContext,
+    FeedForward,
+    Mixer,
+    StateContext,
+    Workspace,
+)
+from lockstep_generator.models.blocks.embedding import Embedding
 from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.formats.checkpoint import Checkpoint
+from lockstep_generator.models.identity import vectors_hashed_first
 from lockstep_generator.models.rotary import rotary_table
-from lockstep_generator.models.weights import Layer, Norm, WeightReader
+from lockstep_generator.models.weights import WeightReader, first_stored
 
 
-@dataclass(frozen=True)
-class Workspace:
-    """The activations that every layer reuses, each [rows, its width]."""
+class _Layer(NamedTuple):
+    mixer: Mixer[Any]
+    feed_forward: FeedForward
 
-    residual: Tensor
-    branch: Tensor  # A block's result on its way to a post-norm. Of no width without those.
-    normed: Tensor
-    qkv: Tensor
-    attended: Tensor
-    gated: Tensor
-
-    def first(self, rows: int) -> "Workspace":
-        return Workspace(*(buffer[:rows] for buffer in vars(self).values()))
+    def finish(self, work: Workspace) -> None:
+        """All that follows the mixing, which treats each row by itself."""
+        self.mixer.finish(work)
+        self.feed_forward.forward(work)
 
 
 class Decoder:
-    def __init__(
-        self, kernels: Kernels, config: ModelConfig, checkpoint: Checkpoint, rounded: bool = False
-    ) -> None:
+    """A model's weights on a device. `allocate` gives it the memory to run in."""
+
+    def __init__(self, kernels: Kernels, config: ModelConfig, checkpoint: Checkpoint) -> None:
         self.kernels, self.config, self.dtype = kernels, config, checkpoint.dtype
-        reader = WeightReader(kernels, config, checkpoint, rounded)
-        self._embedding, self._head = reader.tables()
-        self._positions = reader.positions()
-        self._layers = [reader.layer(index) for index in range(config.layers)]
-        self._final_norm = reader.norm(config.layout.final_norm)
-        self._attention = [config.attention(index) for index in range(config.layers)]
+        weights = WeightReader(kernels, checkpoint, _root(config, checkpoint))
+        context = BlockContext(kernels, weights, self.dtype, config.hidden_size, config.norm)
+        self._embedding = Embedding(
+            config.embedding, context, config.vocab_size, config.context_length
+        )
+        self._layers = [self._load_layer(index, context) for index in range(len(config.layers))]
+        self._final_norm = context.read_norm(config.layout.final_norm)
+        self._residual, self._normed = context.residual, context.normed
 
     def allocate(self, *, pages: int, max_rows: int, max_length: int) -> "Instance":
-        return Instance(self, pages, max_rows, max_length)
-
-    def new_workspace(self, rows: int) -> Workspace:
-        c, new = self.config, self.kernels.new_activations
-        qkv, attended = (c.heads + 2 * c.kv_heads) * c.head_dim, c.heads * c.head_dim
-        return Workspace(
-            residual=new(rows, c.hidden_size, torch.float32),
-            branch=new(rows, c.hidden_size if c.layout.post_norms else 0, torch.float32),
-            normed=new(rows, c.hidden_size, self.dtype),
-            qkv=new(rows, qkv, self.dtype),
-            attended=new(rows, attended, self.dtype),
-            gated=new(rows, c.intermediate_size, self.dtype),
+        tables = [rotary_table(each, max_length) for each in self.config.rotary_frequencies]
+        context = StateContext(pages, [table.to(self.kernels.device) for table in tables])
+        return Instance(
+            self,
+            [layer.mixer.new_state(context) for layer in self._layers],
+            self._new_workspace(max_rows),
+            self._new_workspace(min(max_rows, self.kernels.logit_rows)),
         )
 
-    def new_rotary(self, length: int) -> list[Tensor]:
-        """Each layer's rotary table. Layers that turn alike share one."""
-        kinds = [layer.frequencies for layer in self._attention]
-        tables = {kind: rotary_table(kind, length).to(self.kernels.device) for kind in set(kinds)}
-        return [tables[kind] for kind in kinds]
+    def forward(self, states: Sequence[Any], slots: Slots, rows: Rows, work: Workspace) -> None:
+        """Add these rows to every mixer's state.
 
-    def forward(
-        self,
-        slots: Slots,
-        rows: Rows,
-        caches: Sequence[KVCache],
-        rotary: Sequence[Tensor],
-        work: Workspace,
-    ) -> None:
-        """Fill the caches at these rows.
-
-        What follows the last attention feeds no cache, so `logits` does it, for its own rows alone.
+        The rest of the last layer changes no state, so `logits` runs it, for its own rows alone.
         """
-        kernels, scale = self.kernels, self.config.embedding_scale
-        kernels.embed(self._embedding, slots, rows, work.residual, scale, self._positions)
-        for layer, how, cache, angles in zip(
-            self._layers, self._attention, caches, rotary, strict=True
-        ):
-            self._norm(work.residual, layer.attention_norm, work.normed)
-            kernels.linear(work.normed, layer.qkv, work.qkv)
-            options = how.window, how.scale, layer.head_norms
-            kernels.attention(work.qkv, angles, cache, slots, rows, work.attended, *options)
+        self._embedding.embed(slots, rows, work[self._residual])
+        for layer, state in zip(self._layers, states, strict=True):
+            layer.mixer.mix(state, slots, rows, work)
             if layer is not self._layers[-1]:
-                self._finish(layer, work)
+                layer.finish(work)
 
     def logits(self, passed: Workspace, picks: Tensor, work: Workspace, out: Tensor) -> None:
         """The logits of some rows of the forward pass that used `passed`, which is left intact."""
-        self.kernels.pick(passed.residual, picks, work.residual)
-        self.kernels.pick(passed.attended, picks, work.attended)
-        self._finish(self._layers[-1], work)
-        self._norm(work.residual, self._final_norm, work.normed)
-        self.kernels.linear(work.normed, self._head, out)
+        last = self._layers[-1]
+        for buffer in (self._residual, last.mixer.mixed):
+            self.kernels.pick(passed[buffer], picks, work[buffer])
+        last.finish(work)
+        self._final_norm.write(work[self._residual], work[self._normed])
+        self._embedding.logits(work[self._normed], out)
 
-    def _finish(self, layer: Layer, work: Workspace) -> None:
-        """The part of a layer after its attention."""
-        self._add(work.attended, layer.attention_out, layer.after_attention, work)
-        self._norm(work.residual, layer.mlp_norm, work.normed)
-        self.kernels.linear(work.normed, layer.gate_up, work.gated)
-        self._add(work.gated, layer.down, layer.after_mlp, work)
+    def _load_layer(self, index: int, model: BlockContext) -> _Layer:
+        layer, layout = self.config.layers[index], self.config.layout
+        prefix = f"{model.weights.prefix}{layout.layers}.{index}."
+        weights = WeightReader(self.kernels, model.weights.checkpoint, prefix, layout.transposed)
+        for key, width in vectors_hashed_first(layer, self.config.hidden_size):
+            weights.read_ahead(key, width)
+        context = replace(model, weights=weights, layer_index=index)
+        return _Layer(layer.mixer.load(context), layer.feed_forward.load(context))
 
-    def _norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        if norm.bias is None:
-            self.kernels.rms_norm(x, norm.weight, self.config.norm_epsilon, out)
-        else:
-            self.kernels.layer_norm(x, norm.weight, norm.bias, self.config.norm_epsilon, out)
-
-    def _add(self, x: Tensor, matrix: Matrix, post_norm: Norm | None, work: Workspace) -> None:
-        """End a block: project, and add to the residual."""
-        kernels, epsilon = self.kernels, self.config.norm_epsilon
-        if post_norm is None:
-            kernels.linear(x, matrix, work.residual, add=True)
-        else:
-            kernels.linear(x, matrix, work.branch)
-            kernels.rms_norm(work.branch, post_norm.weight, epsilon, work.residual, add=True)
+    def _new_workspace(self, rows: int) -> Workspace:
+        """One tensor for each distinct buffer, so that more layers take no more memory."""
+        buffers = [it for layer in self._layers for block in layer for it in block.buffers]
+        return {
+            buffer: self.kernels.new_activations(rows, buffer.width, buffer.dtype)
+            for buffer in dict.fromkeys([self._residual, self._normed, *buffers])
+        }
 
 
 class Instance:
     """A decoder with a KV cache and buffers of its own. Several may share one decoder's weights."""
 
-    def __init__(self, decoder: Decoder, pages: int, max_rows: int, max_length: int) -> None:
-        kernels, config = decoder.kernels, decoder.config
-        dtype = kernels.cache_dtype(decoder.dtype)
-        self._decoder, self._rotary = decoder, decoder.new_rotary(max_length)
-        self._caches = [
-            kernels.new_cache(pages, config.kv_heads, config.head_dim, dtype)
-            for _ in range(config.layers)
-        ]
-        self._work = decoder.new_workspace(max_rows)
-        self._picked_work = decoder.new_workspace(min(max_rows, kernels.logit_rows))
+    def __init__(
+        self, decoder: Decoder, states: Sequence[Any], work: Workspace, picked_work: Workspace
+    ) -> None:
+        self._decoder, self._states = decoder, states
+        self._work, self._picked_work = work, picked_work
 
     def forward(self, slots: Slots, rows: Rows) -> None:
-        self._decoder.forward(slots, rows, self._caches, self._rotary, self._work.first(len(rows)))
+        self._decoder.forward(self._states, slots, rows, _first(self._work, len(rows)))
 
     def logits(self, picks: Tensor, out: Tensor) -> None:
         """For up to `logit_rows` rows of the last forward pass."""
-        self._decoder.logits(self._work, picks, self._picked_work.first(len(picks)), out)
+        self._decoder.logits(self._work, picks, _first(self._picked_work, len(picks)), out)
 
 
 def cache_bytes_a_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> int:
-    return (
-        2 * config.layers * config.kv_heads * config.head_dim * kernels.cache_dtype(dtype).itemsize
-    )
+    return sum(layer.mixer.cache_bytes_a_token(kernels, dtype) for layer in config.layers)
+
+
+def _root(config: ModelConfig, checkpoint: Checkpoint) -> str:
+    """The prefix that this checkpoint uses."""
+    probe = f"{config.layout.layers}.0.{config.layers[0].mixer.norm}.weight"
+    keys = [root + probe for root in config.layout.roots]
+    return first_stored(checkpoint, keys).removesuffix(probe)
+
+
+def _first(work: Workspace, rows: int) -> Workspace:
+    return {buffer: tensor[:rows] for buffer, tensor in work.items()}

@@ -1,75 +1,51 @@
-"""All that the decoder needs to know of a model. The defaults are Llama's."""
+"""All that the decoder needs to know of a model. Here and in the blocks, defaults are Llama's.
+
+A description holds only plain values, tuples and other descriptions, since the fingerprint hashes
+it (identity.py). A new field needs a default that means "as before", and that never changes.
+"""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TypeAlias
 
-from lockstep_generator.kernels.interface import Activation
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.embedding import EmbeddingConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
+from lockstep_generator.models.blocks.norm import NormConfig
+
+# A new kind of block joins one of these, as a union.
+MixerConfig: TypeAlias = AttentionConfig
+FeedForwardConfig: TypeAlias = MlpConfig
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    mixer: MixerConfig
+    feed_forward: FeedForwardConfig
 
 
 @dataclass(frozen=True)
 class Layout:
-    """What a checkpoint calls its weights. A part with no name is one that the model lacks."""
+    """Where a checkpoint keeps the blocks' weights."""
 
-    roots: tuple[str, ...] = ("model.", "")  # The prefixes that checkpoints use, but for the head.
-    heads: tuple[str, ...] = ("lm_head",)
-    embedding: str = "embed_tokens"
-    positions: str | None = None  # Learned, and added to the embedding.
-    final_norm: str = "norm"
+    roots: tuple[str, ...] = ("model.", "")  # Any of these prefixes.
     layers: str = "layers"
-    # The rest are within a layer. One name for several matrices means that they are stacked.
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    head_norms: tuple[str, ...] = ()  # Of the queries and of the keys.
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
-    post_norms: tuple[str, ...] = ()  # Of what attention and the MLP add to the residual.
+    final_norm: str = "norm"
     transposed: bool = False  # Whether a layer's matrices are stored as [inputs, outputs].
-
-
-class Attention(NamedTuple):
-    """How one layer attends."""
-
-    window: int | None
-    scale: float
-    frequencies: tuple[float, ...]
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The fingerprint hashes its fields' repr, so they hold only plain values."""
-
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_epsilon: float
-    rotary_frequencies: tuple[float, ...]  # Zeros turn nothing.
-    tied_embeddings: bool
     context_length: int
-    end_token_ids: tuple[int, ...]
-
+    embedding: EmbeddingConfig
+    layers: tuple[LayerConfig, ...]
+    norm: NormConfig
+    # Of each rotary table, which layers share. Frequencies of zero rotate nothing.
+    rotary_frequencies: tuple[tuple[float, ...], ...]
     layout: Layout = Layout()
-    embedding_scale: float = 1.0
-    layer_norm: bool = False  # With a bias, in place of RMS norm.
-    norm_offset: float = 0.0  # Added to each norm's stored weights.
-    activation: Activation = "silu"
-    gated: bool = True
-    biased: tuple[str, ...] = ()  # Of qkv, attention_out, gate_up (with no gate) and down.
-    score_scale: float | None = None  # In place of 1/√head_dim.
-    scale_by_depth: bool = False  # Whether the nth layer also divides its scores by n.
-    window: int | None = None
-    windowed_layers: tuple[int, ...] = ()
-    windowed_frequencies: tuple[float, ...] | None = None  # Where those layers have their own.
+    end_token_ids: tuple[int, ...] = ()
 
-    def attention(self, layer: int) -> Attention:
-        scale = self.score_scale or self.head_dim**-0.5
-        if self.scale_by_depth:
-            scale /= layer + 1
-        if layer not in self.windowed_layers:
-            return Attention(None, scale, self.rotary_frequencies)
-        return Attention(self.window, scale, self.windowed_frequencies or self.rotary_frequencies)
+    def __post_init__(self) -> None:
+        if not self.layers:
+            raise ValueError("it has no layers")

@@ -9,7 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lockstep_generator.kernels.interface import Activation
-from lockstep_generator.models.description import Layout, ModelConfig
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.embedding import EmbeddingConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
+from lockstep_generator.models.blocks.norm import NormConfig
+from lockstep_generator.models.description import LayerConfig, Layout, ModelConfig
 from lockstep_generator.models.rotary import context_length, frequencies, score_gain
 
 _ACTIVATIONS: Mapping[str, Activation] = {
@@ -39,82 +43,82 @@ def _mistral(c: Any) -> ModelConfig:
 
 
 def _qwen2(c: Any) -> ModelConfig:
-    return replace(_windowed(_llama(c), c), biased=("qkv",))
+    return _with_mixers(_windowed(_llama(c), c), qkv_bias=True, out_bias=False)
 
 
 def _qwen3(c: Any) -> ModelConfig:
-    return replace(_windowed(_llama(c), c), layout=Layout(head_norms=_HEAD_NORMS))
+    return _with_mixers(_windowed(_llama(c), c), head_norms=_HEAD_NORMS)
 
 
 def _phi3(c: Any) -> ModelConfig:
-    layout = Layout(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",))
-    return replace(_windowed(_llama(c), c), layout=layout)
+    model = _with_mixers(_windowed(_llama(c), c), qkv=("self_attn.qkv_proj",))
+    return _with_feed_forwards(model, gate_up=("mlp.gate_up_proj",))
 
 
 def _gemma3_text(c: Any) -> ModelConfig:
     whole, sliding = c.rope_parameters["full_attention"], c.rope_parameters["sliding_attention"]
     if score_gain(whole) != 1 or score_gain(sliding) != 1:
         raise ValueError("yarn rope scaling is not supported for Gemma")
-    model = _rotary_model(c, whole, "hidden_activation")
-    return replace(
-        _windowed(model, c),
-        layout=Layout(
-            head_norms=_HEAD_NORMS,
-            mlp_norm="pre_feedforward_layernorm",
-            post_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
-        ),
-        embedding_scale=c.hidden_size**0.5,
-        norm_offset=1.0,
+    model = _with_mixers(
+        _windowed(_rotary_model(c, whole, "hidden_activation"), c, rotary_table=1),
         score_scale=c.query_pre_attn_scalar**-0.5,
-        windowed_frequencies=frequencies(sliding, model.head_dim),
+        head_norms=_HEAD_NORMS,
+        post_norm="post_attention_layernorm",
+    )
+    model = _with_feed_forwards(
+        model, norm="pre_feedforward_layernorm", post_norm="post_feedforward_layernorm"
+    )
+    return replace(
+        model,
+        embedding=replace(model.embedding, scale=c.hidden_size**0.5),
+        norm=replace(model.norm, offset=1.0),
+        rotary_frequencies=(*model.rotary_frequencies, frequencies(sliding, _head_dim(c))),
     )
 
 
 def _gemma3(c: Any) -> ModelConfig:
     """The text model inside the sizes that also see images."""
-    text = _gemma3_text(c.text_config)
-    roots = ("language_model.model.", "model.language_model.")
-    layout = replace(text.layout, roots=roots, heads=("lm_head", "language_model.lm_head"))
-    return replace(text, layout=layout, tied_embeddings=bool(c.tie_word_embeddings))
+    text, head = _gemma3_text(c.text_config), ("lm_head", "language_model.lm_head")
+    return replace(
+        text,
+        embedding=replace(text.embedding, tied=bool(c.tie_word_embeddings), head=head),
+        layout=Layout(roots=("language_model.model.", "model.language_model.")),
+    )
 
 
 def _gpt2(c: Any) -> ModelConfig:
     if c.n_embd % c.n_head:
         raise ValueError("n_embd is no multiple of n_head")
-    head_dim = c.n_embd // c.n_head
+    attention = AttentionConfig(
+        heads=c.n_head,
+        kv_heads=c.n_head,
+        head_dim=c.n_embd // c.n_head,
+        score_scale=None if c.scale_attn_weights else 1.0,
+        scale_by_depth=c.scale_attn_by_inverse_layer_idx,
+        qkv_bias=True,
+        out_bias=True,
+        norm="ln_1",
+        qkv=("attn.c_attn",),
+        out="attn.c_proj",
+    )
+    mlp = MlpConfig(
+        intermediate_size=c.n_inner or 4 * c.n_embd,
+        activation=_activation(c, "activation_function"),
+        gated=False,
+        bias=True,
+        norm="ln_2",
+        gate_up=("mlp.c_fc",),
+        down="mlp.c_proj",
+    )
     return ModelConfig(
         vocab_size=c.vocab_size,
         hidden_size=c.n_embd,
-        intermediate_size=c.n_inner or 4 * c.n_embd,
-        layers=c.n_layer,
-        heads=c.n_head,
-        kv_heads=c.n_head,
-        head_dim=head_dim,
-        norm_epsilon=c.layer_norm_epsilon,
-        rotary_frequencies=(0.0,) * (head_dim // 2),
-        tied_embeddings=c.tie_word_embeddings,
         context_length=c.n_positions,
-        end_token_ids=(),
-        layout=Layout(
-            roots=("transformer.", ""),
-            embedding="wte",
-            positions="wpe",
-            final_norm="ln_f",
-            layers="h",
-            attention_norm="ln_1",
-            qkv=("attn.c_attn",),
-            attention_out="attn.c_proj",
-            mlp_norm="ln_2",
-            gate_up=("mlp.c_fc",),
-            down="mlp.c_proj",
-            transposed=True,
-        ),
-        layer_norm=True,
-        activation=_activation(c, "activation_function"),
-        gated=False,
-        biased=("qkv", "attention_out", "gate_up", "down"),
-        score_scale=None if c.scale_attn_weights else 1.0,
-        scale_by_depth=c.scale_attn_by_inverse_layer_idx,
+        embedding=EmbeddingConfig(c.tie_word_embeddings, tokens="wte", positions="wpe"),
+        layers=(LayerConfig(attention, mlp),) * c.n_layer,
+        norm=NormConfig(c.layer_norm_epsilon, layer_norm=True),
+        rotary_frequencies=((0.0,) * (attention.head_dim // 2),),
+        layout=Layout(roots=("transformer.", ""), layers="h", final_norm="ln_f", transposed=True),
     )
 
 
@@ -132,36 +136,55 @@ FAMILIES: Mapping[str, Family] = {
 
 
 def _rotary_model(c: Any, rope: Mapping[str, Any], activation: str) -> ModelConfig:
-    head_dim = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
-    return ModelConfig(
-        vocab_size=c.vocab_size,
-        hidden_size=c.hidden_size,
-        intermediate_size=c.intermediate_size,
-        layers=c.num_hidden_layers,
+    head_dim, bias = _head_dim(c), bool(getattr(c, "attention_bias", False))
+    rotary_frequencies = frequencies(rope, head_dim)
+    attention = AttentionConfig(
         heads=c.num_attention_heads,
         kv_heads=c.num_key_value_heads,
         head_dim=head_dim,
-        norm_epsilon=c.rms_norm_eps,
-        rotary_frequencies=frequencies(rope, head_dim),
-        tied_embeddings=c.tie_word_embeddings,
-        context_length=context_length(rope, c.max_position_embeddings),
-        end_token_ids=(),
-        activation=_activation(c, activation),
         score_scale=head_dim**-0.5 * score_gain(rope),
-        biased=("qkv", "attention_out") if getattr(c, "attention_bias", False) else (),
+        qkv_bias=bias,
+        out_bias=bias,
+    )
+    mlp = MlpConfig(c.intermediate_size, _activation(c, activation))
+    return ModelConfig(
+        vocab_size=c.vocab_size,
+        hidden_size=c.hidden_size,
+        context_length=context_length(rope, c.max_position_embeddings),
+        embedding=EmbeddingConfig(c.tie_word_embeddings),
+        layers=(LayerConfig(attention, mlp),) * c.num_hidden_layers,
+        norm=NormConfig(c.rms_norm_eps),
+        rotary_frequencies=(rotary_frequencies,),
     )
 
 
-def _windowed(model: ModelConfig, c: Any) -> ModelConfig:
+def _windowed(model: ModelConfig, c: Any, rotary_table: int = 0) -> ModelConfig:
     """`layer_types` says which layers slide. Without it, all do if there is a window."""
     every = "full_attention" if c.sliding_window is None else "sliding_attention"
-    kinds = getattr(c, "layer_types", None) or [every] * model.layers
+    kinds = getattr(c, "layer_types", None) or [every] * len(model.layers)
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"{min(others)} in layer_types is not supported")
-    layers = tuple(index for index, kind in enumerate(kinds) if kind == "sliding_attention")
-    if layers and (c.sliding_window or 0) < 1:
+    if "sliding_attention" in kinds and (c.sliding_window or 0) < 1:
         raise ValueError(f"it has sliding layers and a sliding_window of {c.sliding_window}")
-    return replace(model, window=c.sliding_window if layers else None, windowed_layers=layers)
+    sliding = _with_mixers(model, window=c.sliding_window, rotary_table=rotary_table)
+    choices = zip(kinds, sliding.layers, model.layers, strict=True)
+    layers = (slides if kind == "sliding_attention" else full for kind, slides, full in choices)
+    return replace(model, layers=tuple(layers))
+
+
+def _with_mixers(model: ModelConfig, **changes: Any) -> ModelConfig:
+    layers = (replace(it, mixer=replace(it.mixer, **changes)) for it in model.layers)
+    return replace(model, layers=tuple(layers))
+
+
+def _with_feed_forwards(model: ModelConfig, **changes: Any) -> ModelConfig:
+    layers = (replace(it, feed_forward=replace(it.feed_forward, **changes)) for it in model.layers)
+    return replace(model, layers=tuple(layers))
+
+
+def _head_dim(c: Any) -> int:
+    head_dim: int = getattr(c, "head_dim", None) or c.hidden_size // c.num_attention_heads
+    return head_dim
 
 
 def _activation(c: Any, option: str) -> Activation:

@@ -1,21 +1,29 @@
-"""From settings to loaded models. All that can be refused is, before any weights are read."""
+"""From settings to loaded models. Whatever can be refused is refused before weights are read."""
 
 import hashlib
 import logging
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from tqdm import tqdm
 
 from lockstep._service.hub import fetch, vocabulary_hash
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
+from lockstep_generator.grammars.compiler import llguidance_version
 from lockstep_generator.kernels.interface import Kernels
-from lockstep_generator.models.checkpoint import Checkpoint, weight_files
 from lockstep_generator.models.config import read_config
 from lockstep_generator.models.decoder import Decoder, cache_bytes_a_token
 from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.formats.int8 import Int8Checkpoint
+from lockstep_generator.models.formats.safetensors import (
+    SafetensorsCheckpoint,
+    preferred_file,
+    weight_files,
+)
+from lockstep_generator.models.identity import identity
 from lockstep_generator.startup.capacity import Capacity, plan_capacity
 
 logger = logging.getLogger(__name__)
@@ -47,11 +55,19 @@ class _Source:
         folder = fetch(name, revision)
         return cls(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
 
-    def checkpoint(self, dtype: str) -> Checkpoint:
-        files = weight_files(self.folder)
+    def checkpoint(self, dtype: str) -> SafetensorsCheckpoint:
+        # In two steps, since shards count only where the preferred file is their index, or absent.
+        self._download([preferred_file(self.folder)])
+        self._download(weight_files(self.folder))
+        return SafetensorsCheckpoint(self.name, self.folder, dtype)
+
+    def tokenizer_json(self) -> str | None:
+        path = self.folder / "tokenizer.json"
+        return path.read_text("utf-8-sig") if self.vocabulary_hash else None
+
+    def _download(self, files: list[str]) -> None:
         if not all((self.folder / file).is_file() for file in files):
             fetch(self.name, self.revision, files)
-        return Checkpoint(self.name, self.folder, dtype)
 
 
 def load_models(settings: Settings, kernels: Kernels) -> Models:
@@ -68,50 +84,43 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
     weight_bytes = weights.parameters * weights.dtype.itemsize
     token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
     if draft:
-        # A model that drafts for itself shares its weights, unrounded, and so never guesses wrong.
+        # A model that drafts for itself shares its weights, unquantized, so it never guesses wrong.
         if not draft.folder.samefile(target.folder):
             draft_weights = draft.checkpoint(settings.dtype)
             weight_bytes += draft_weights.parameters * draft_weights.dtype.itemsize
         token_bytes += cache_bytes_a_token(kernels, draft.config, draft_weights.dtype)
+    # Each runner, even of shared weights, has a buffer of float32 logits.
+    weight_bytes += 4 * kernels.logit_rows * target.config.vocab_size * (2 if draft else 1)
     context, free = target.config.context_length, kernels.free_memory()
     capacity = plan_capacity(
         settings, context, free, weight_bytes, token_bytes, kernels.cache_share
     )
 
-    decoder = _load(kernels, target.config, weights, rounded=False)
+    decoder = _load(kernels, target.config, weights, int8=False)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
-        drafter = _load(kernels, draft.config, draft_weights, rounded=True)
-    tokenizer = (
-        (target.folder / "tokenizer.json").read_text("utf-8") if target.vocabulary_hash else None
+        drafter = _load(kernels, draft.config, draft_weights, int8=kernels.takes_grouped_weights)
+    named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
+    return Models(
+        decoder, drafter, capacity, named, target.vocabulary_hash, target.tokenizer_json()
     )
-    fingerprint = _fingerprint(decoder, weights)
-    return Models(decoder, drafter, capacity, fingerprint, target.vocabulary_hash, tokenizer)
 
 
-def _load(kernels: Kernels, config: ModelConfig, weights: Checkpoint, rounded: bool) -> Decoder:
+def _load(
+    kernels: Kernels, config: ModelConfig, weights: SafetensorsCheckpoint, int8: bool
+) -> Decoder:
     logger.info("loading %s (%.0f million parameters)", weights.name, weights.parameters / 1e6)
     shown = logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()
     with tqdm(
         total=weights.parameters, unit="", unit_scale=True, leave=False, disable=not shown
     ) as bar:
         weights.on_read = bar.update
-        return Decoder(kernels, config, weights, rounded)
+        return Decoder(kernels, config, Int8Checkpoint(weights) if int8 else weights)
 
 
-def _fingerprint(decoder: Decoder, weights: Checkpoint) -> str:
+def fingerprint(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, digest: str) -> str:
     """Of what changes bits, and of nothing else: no draft, limit or thread count."""
-    kernels, config = decoder.kernels, replace(decoder.config, context_length=0)
-    dtypes = decoder.dtype, kernels.cache_dtype(decoder.dtype)
-    versions = NUMERICS_VERSION, kernels.name, _llguidance_version()
-    parts = versions, dtypes, tuple(vars(config).values()), weights.digest
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def _llguidance_version() -> str | None:
-    """It decides what a grammar allows. Without it, a generator serves all but constraints."""
-    try:
-        import llguidance
-    except ImportError:
-        return None
-    return llguidance.get_version()
+    versions = NUMERICS_VERSION, kernels.name, llguidance_version()
+    dtypes = dtype, kernels.cache_dtype(dtype)
+    text = f"({versions!r}, {dtypes!r}, {identity(config)}, {digest!r})"
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

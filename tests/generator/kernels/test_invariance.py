@@ -11,7 +11,9 @@ from tests.support.engines import random_requests
 from tests.support.kernels import assert_same_bits, randn
 
 
-@pytest.mark.parametrize("kind", ["plain", "gated", "added", "rounded", "biased", "gelu_gated"])
+@pytest.mark.parametrize(
+    "kind", ["plain", "gated", "added", "quantized", "biased", "gelu_gated", "logits"]
+)
 def test_linear(kernels_by_threads, dtype, kind):
     x, weight = randn(70, 1100), randn(150, 1100, seed=1).to(dtype) / 32
     onto = randn(70, 150, seed=2)
@@ -21,15 +23,18 @@ def test_linear(kernels_by_threads, dtype, kind):
             "plain": {},
             "gated": {"gate": weight.flip(0)},
             "added": {"onto": onto[rows]},
-            "rounded": {"rounded": True},
+            "quantized": {"quantized": True},
             "biased": {"bias": randn(150, seed=3), "activation": "gelu"},
             "gelu_gated": {"gate": weight.flip(0), "activation": "gelu"},
+            "logits": {"out_dtype": torch.float32},
         }
         return call.linear(kernels, x[rows], weight, **options[kind])
 
     whole = compute(kernels_by_threads[1], slice(None))
-    # These two differ from the rest only once the sums are done.
-    counts = (1, 13) if kind in ("biased", "gelu_gated") else (1, 2, 3, 4, 5, 6, 7, 13, 25, 65)
+    # These differ from the rest only once the sums are done.
+    counts = (
+        (1, 13) if kind in ("biased", "gelu_gated", "logits") else (1, 2, 3, 4, 5, 6, 7, 13, 25, 65)
+    )
     for count in counts:
         rows = slice(3, 3 + count)
         assert_same_bits(compute(kernels_by_threads[1 + count % 3], rows), whole[rows])

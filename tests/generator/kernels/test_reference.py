@@ -12,6 +12,7 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from lockstep_generator.data import noise
 from lockstep_generator.data.request import Request, Sampling
+from lockstep_generator.models.formats.int8 import quantize
 from tests.support import kernels as call
 from tests.support.engines import random_ids, random_requests
 from tests.support.kernels import randn
@@ -37,9 +38,7 @@ def test_linear(kernels, dtype, outputs, inputs):
     assert_near(call.linear(kernels, x, weight, onto=onto), product + onto, held)
     assert_near(call.linear(kernels, x, weight, gate=gate), product * silu(gates), held)
     assert_near(call.linear(kernels, x, weight, outputs=1), product[:, :1], held)
-    assert (
-        call.linear(kernels, x, weight, gate, rounded=True) - product * silu(gates)
-    ).abs().max() < 0.1
+    assert_near(call.linear(kernels, x, weight, out_dtype=torch.float32), product, torch.float32)
 
 
 def test_linear_with_a_bias_or_gelu(kernels, dtype):
@@ -56,8 +55,19 @@ def test_linear_with_a_bias_or_gelu(kernels, dtype):
         ({"gate": gate, "activation": "gelu"}, product * gelu(gates, approximate="tanh")),
     ):
         assert_near(call.linear(kernels, x, weight, **options), expected, held)
-    rounded = call.linear(kernels, x, weight, bias=bias, rounded=True)
-    torch.testing.assert_close(rounded.double(), product + bias, atol=0.15, rtol=0.01)
+
+
+def test_linear_with_quantized_weights(kernels, dtype):
+    x, bias = randn(8, 301).to(activations(kernels, dtype)), randn(4200, seed=4)
+    weight, gate = ((randn(4200, 301, seed=s) / 301**0.5).to(dtype) for s in (1, 2))
+    weight[5] = 0
+    stored = [quantize(matrix) for matrix in (weight, gate)]
+    product, gates = (x.double() @ (it.values * it.scales.double()).T for it in stored)
+    assert_near(
+        call.linear(kernels, x, weight, gate, quantized=True), product * silu(gates), x.dtype
+    )
+    assert_near(call.linear(kernels, x, weight, bias=bias, quantized=True), product + bias, x.dtype)
+    assert (product - x.double() @ weight.double().T).abs().max() < 0.05
 
 
 def test_embed(kernels, dtype):

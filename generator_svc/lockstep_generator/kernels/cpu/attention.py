@@ -164,7 +164,7 @@ def attend(
     out: Pointer,
     out_stride: int,
 ) -> None:
-    """One key-value head of a few rows. Queries that start alike share a tile, so each load."""
+    """One key-value head of a few rows. Queries of one slot and first key share a tile."""
     head, block = divmod(item, (rows + ROWS_AN_ITEM - 1) // ROWS_AN_ITEM)
     keys, values = keys + head * head_stride, values + head * head_stride
     scores, offsets = scratch, view(scratch + HEIGHT * stride, "int64")

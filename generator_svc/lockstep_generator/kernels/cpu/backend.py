@@ -2,16 +2,16 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cpu import attention, matmul, rowwise, sampling, scoring
-from lockstep_generator.kernels.cpu.compiler import check_cpu
+from lockstep_generator.kernels.cpu.compiler import check_cpu, plain
 from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
 from lockstep_generator.kernels.cpu.packing import Packer
+from lockstep_generator.kernels.cpu.panels import STREAMS, outputs_a_panel
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
 from lockstep_generator.kernels.cpu.vectors import LANES
@@ -28,12 +28,13 @@ from lockstep_generator.kernels.interface import (
 from lockstep_generator.kernels.sources import WeightSource
 
 _TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
-_LEAD_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
+_PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
 
 
 class CpuKernels(Kernels):
     device = torch.device("cpu")
     name = "cpu-1"
+    takes_grouped_weights = True
 
     def __init__(self, threads: int | None = None) -> None:
         check_cpu()
@@ -68,15 +69,9 @@ class CpuKernels(Kernels):
         gate: WeightSource | None = None,
         bias: Tensor | None = None,
         activation: Activation | None = None,
-        rounded: bool = False,
         into: Matrix | None = None,
     ) -> Matrix:
-        matrix = self._packer.pack(weight.values, gate.values if gate else None, rounded)
-        if bias is not None:
-            bias = torch.nn.functional.pad(bias, (0, -len(bias) % WIDTH))
-        return replace(
-            matrix, bias=bias, activation=activation or ("silu" if matrix.gated else None)
-        )
+        return self._packer.pack(weight, gate, bias, activation, into)
 
     def embed(
         self,
@@ -111,7 +106,7 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         rows, outputs = out.shape
         mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
-        panels = -(-outputs // (matmul.HALF if matrix.gated else WIDTH))
+        panels = -(-outputs // plain(outputs_a_panel)(matrix.gated))
         row_bytes = WIDTH * matrix.data.element_size()
         tiles = -(-rows // HEIGHT)
         work = matrix.inputs * row_bytes * tiles
@@ -164,16 +159,7 @@ class CpuKernels(Kernels):
         self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
     ) -> None:
         size = logits.shape[1]
-        arguments = (
-            *(*_strided(logits), size, rows.slots, rows.positions),
-            *(*_strided(slots.tokens), slots.prompt_length, slots.noise_key),
-            *(slots.temperature, slots.top_k, slots.top_p, slots.min_p),
-            *(slots.repetition_penalty, slots.frequency_penalty, slots.presence_penalty),
-            *(slots.bias_count, slots.bias_ids, *_strided(slots.bias_values)),
-            *(slots.min_length, slots.stop_count, *_strided(slots.stop_ids)),
-            *(slots.constrained, slots.mask_origin, *_strided(slots.masks)),
-            *(slots.keep_processed, ids, margins),
-        )
+        arguments = (*_strided(logits), size, rows.slots, rows.positions, slots, ids, margins)
         self._launch(Launch(sampling.sample, len(rows), arguments, 1, 2 * (size + 2 * LANES)))
 
     def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
@@ -220,22 +206,22 @@ class CpuKernels(Kernels):
         return (self._ones, 0) if matrix.scales is None else _strided(matrix.scales)
 
     def _grain(self, items: int, item_bytes: int) -> int:
-        """Items a ticket, such that tickets are worth drawing and the threads get as many each."""
+        """Items a ticket, so that each is worth its overhead and all threads get equally many."""
         threads = self._team.size
         rounds = -(-items * item_bytes // (_TICKET_BYTES * threads))
         return -(-items // (rounds * threads))
 
 
 def _blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
-    """`linear`'s block and lead.
+    """`linear`'s block and prefetch distance.
 
-    A few rows wait for memory, and want their prefetches close ahead. Many wait for arithmetic,
-    and want their sums parked seldom. One tile reads each weight once, so it needs no blocks.
+    A few rows are bound by memory, and prefetch close ahead. Many are bound by arithmetic, and take
+    large blocks, to save their sums seldom. One tile reads each weight once, so it needs no blocks.
     """
     if rows <= HEIGHT:
-        return inputs, _LEAD_BYTES // row_bytes * WIDTH
+        return inputs, _PREFETCH_BYTES // row_bytes * WIDTH
     block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
-    return block, block // matmul.STREAMS * WIDTH
+    return block, block // STREAMS * WIDTH
 
 
 def _optional(tensor: Tensor | None, unread: Tensor) -> tuple[Tensor, int]:

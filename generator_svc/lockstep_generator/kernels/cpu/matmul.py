@@ -1,13 +1,18 @@
-"""Matmul over weights packed in panels of WIDTH outputs, whose inputs are read in order.
-
-A panel's inputs are dealt, RUN at a time, to STREAMS distant parts of memory, so the layout is
-[stream][panel][input][WIDTH]: a core reads several streams faster than one.
-"""
+"""Matmul over weights packed in panels (panels.py), whose inputs are read in order."""
 
 from math import pi, sqrt
 
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp
+from lockstep_generator.kernels.cpu.panels import (
+    HALF,
+    ROUND,
+    RUN,
+    STREAMS,
+    input_offset,
+    outputs_a_panel,
+    panel_size,
+)
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real
 from lockstep_generator.kernels.cpu.tiles import (
     WIDTH,
@@ -24,22 +29,7 @@ NONE, SILU, GELU = range(3)
 ACTIVATIONS = {None: NONE, "silu": SILU, "gelu": GELU}
 GELU_LINEAR = sqrt(8 / pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
-HALF = WIDTH // 2  # A gated panel holds this many gates, then their partners.
-STREAMS, RUN = 4, 64 // WIDTH
-ROUND = STREAMS * RUN  # Inputs after which the deal is back at the first stream.
 _RUN_WEIGHTS = RUN * WIDTH
-
-
-@inline
-def dealt(inputs: int) -> int:
-    """How many of a panel's inputs each stream has room for."""
-    return (inputs + ROUND - 1) // ROUND * RUN
-
-
-@inline
-def place(k: int, stream_stride: int) -> int:
-    """Where input k is, from its panel's start in the first stream."""
-    return k // RUN % STREAMS * stream_stride + (k // ROUND * RUN + k % RUN) * WIDTH
 
 
 @for_any_height
@@ -64,7 +54,7 @@ def _multiply(
             vector = load(weights + (stream + turn * _RUN_WEIGHTS + i * WIDTH), WIDTH)
             sums = accumulate(sums, x + (run * RUN + i) * len(sums), 1, vector)
     for k in range(depth - depth % RUN, depth):
-        vector = load(weights + place(k, stream_stride), WIDTH)
+        vector = load(weights + input_offset(k, stream_stride), WIDTH)
         sums = accumulate(sums, x + k * len(sums), 1, vector)
     store_tile(sums, saved, WIDTH)
 
@@ -142,7 +132,7 @@ def linear(
     scales: Pointer,
     scales_stride: int,
     block: int,  # All inputs, or a multiple of ROUND.
-    lead: int,  # How far ahead in each stream to prefetch.
+    prefetch_distance: int,  # In weights, within each stream.
     bias: Pointer,
     biased: int,
     activation: int,
@@ -154,18 +144,18 @@ def linear(
     """One panel, `block` inputs at a time, so that all tiles use a block while it is in cache.
 
     Meanwhile each tile prefetches its share of what comes next: memory and arithmetic overlap at
-    any number of rows. A sum that is parked between blocks goes on as the same chain.
+    any number of rows. A sum is saved between blocks and resumed, so blocking changes no bit.
     """
     share = (_RUN_WEIGHTS + tiles - 1) // tiles
     for k in range(0, inputs, block):
         depth = min(block, inputs - k)
-        here = weights + (panel * dealt(inputs) + k // STREAMS) * WIDTH
+        here = weights + (panel * panel_size(inputs) + k // STREAMS * WIDTH)
         for tile in range(tiles):
             row, height = _rows_of(tile, tiles, rows)
-            ahead = here + (lead + tile * share * (depth // ROUND))
+            ahead = here + (prefetch_distance + tile * share * (depth // ROUND))
             saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
             _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
-    width = HALF if mode == GATE else WIDTH
+    width = outputs_a_panel(mode == GATE)
     count = min(width, outputs - panel * width)
     scales, bias = scales + panel * scales_stride, bias + biased * panel * WIDTH
     for row in range(rows):
@@ -197,9 +187,9 @@ def embed(
     known = token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
     scale = scales[panel * scales_stride + column] * real(factor)
-    weights = weights + panel * dealt(width) * WIDTH
+    weights = weights + panel * panel_size(width)
     for k in range(width):
-        value = lane(load(weights + place(k, stream_stride), WIDTH), column) * scale
+        value = lane(load(weights + input_offset(k, stream_stride), WIDTH), column) * scale
         out[row * out_stride + k] = value if known else 0.0
     if has_learned:
         for k in range(width):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from lockstep_generator.kernels.cpu.compiler import plain
-from lockstep_generator.kernels.cpu.matmul import STREAMS, dealt, place
+from lockstep_generator.kernels.cpu.panels import STREAMS, input_offset, outputs_a_panel, panel_size
 from lockstep_generator.kernels.cpu.pointers import Pointer
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
+from lockstep_generator.kernels.sources import Grouped, WeightSource
 
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
@@ -28,13 +29,13 @@ def _transpose(
     out: Pointer,
     stream_stride: int,
 ) -> None:
-    rows, out = rows + panel * WIDTH * inputs, out + panel * WIDTH * dealt(inputs)
+    rows, out = rows + panel * WIDTH * inputs, out + panel * panel_size(inputs)
     # Four rows at a time: they are often a power of two apart, and more would evict each other.
     for column in range(0, WIDTH, 4):
         a, b = rows + order[column] * inputs, rows + order[column + 1] * inputs
         c, d = rows + order[column + 2] * inputs, rows + order[column + 3] * inputs
         for k in range(inputs):
-            target = out + (place(k, stream_stride) + column)
+            target = out + (input_offset(k, stream_stride) + column)
             target[0], target[1], target[2], target[3] = a[k], b[k], c[k], d[k]
 
 
@@ -45,26 +46,39 @@ class Packer:
         self._team = team
         self._spare = torch.empty(0, dtype=torch.uint8)
 
-    def pack(self, weight: Tensor, gate: Tensor | None, rounded: bool) -> Matrix:
-        outputs, inputs = weight.shape
+    def pack(
+        self,
+        weight: WeightSource,
+        gate: WeightSource | None,
+        bias: Tensor | None,
+        activation: Activation | None,
+        into: Matrix | None,
+    ) -> Matrix:
+        form = MatrixForm.of(weight, gate, bias, activation)
+        if form.groups > 1:
+            raise ValueError(f"The CPU backend takes one scale an output, not {form.groups}.")
+        matrix = form.matching(into) if into else self._new_matrix(form)
         parts = [weight] if gate is None else [gate, weight]
-        share = WIDTH // len(parts)  # A panel's rows from each part.
-        panels = -(-outputs // share)
-        dtype = torch.int8 if rounded else weight.dtype
-        size = panels * plain(dealt)(inputs) * WIDTH
-        data = self._allocate(STREAMS * (size + _STAGGER) * dtype.itemsize).view(dtype)
-        data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
-        scales = torch.empty(panels, WIDTH) if rounded else None
-        for first in range(0, panels, _PANELS_AT_ONCE):
+        share = plain(outputs_a_panel)(form.gated)
+        for first in range(0, matrix.data.shape[1], _PANELS_AT_ONCE):
             these = slice(first, first + _PANELS_AT_ONCE)
-            pieces = [part[these.start * share : these.stop * share] for part in parts]
-            rows = torch.cat([_in_groups(piece, share) for piece in pieces], dim=1)
-            if scales is not None:
-                rows = rows.float()
-                scales[these] = rows.abs().amax(dim=2).clamp_min(1e-30) / 127
-                rows = rows.div_(scales[these, :, None]).round_().to(torch.int8)
-            self._write_panels(rows, data[:, these])
-        return Matrix(data, outputs, inputs, gate is not None, scales)
+            pieces = [part.values[these.start * share : these.stop * share] for part in parts]
+            self._write_panels(_by_panel(pieces, share), matrix.data[:, these])
+        if matrix.scales is not None:
+            scales = [part.scales for part in parts if isinstance(part, Grouped)]
+            matrix.scales.copy_(_by_panel(scales, share).squeeze(2))
+        if matrix.bias is not None and bias is not None:
+            matrix.bias[: form.outputs] = bias
+        return matrix
+
+    def _new_matrix(self, form: MatrixForm) -> Matrix:
+        panels = -(-form.outputs // plain(outputs_a_panel)(form.gated))
+        size = panels * plain(panel_size)(form.inputs)
+        data = self._allocate(STREAMS * (size + _STAGGER) * form.dtype.itemsize).view(form.dtype)
+        data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
+        scales = torch.empty(panels, WIDTH) if form.groups else None
+        bias = torch.zeros(panels * WIDTH) if form.biased else None
+        return Matrix(data, form.outputs, form.inputs, form.gated, scales, bias, form.activation)
 
     def _write_panels(self, rows: Tensor, out: Tensor) -> None:
         order = torch.arange(WIDTH)
@@ -87,8 +101,8 @@ class Packer:
         return taken
 
 
-def _in_groups(rows: Tensor, size: int) -> Tensor:
-    """[groups, size, inputs], the last group filled up with zeros."""
-    if missing := -len(rows) % size:
-        rows = torch.nn.functional.pad(rows, (0, 0, 0, missing))
-    return rows.reshape(-1, size, rows.shape[1])
+def _by_panel(parts: list[Tensor], share: int) -> Tensor:
+    """[panels, WIDTH, columns]: `share` rows of each part a panel, padded with zeros."""
+    if missing := -len(parts[0]) % share:
+        parts = [torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in parts]
+    return torch.cat([part.reshape(-1, share, part.shape[1]) for part in parts], dim=1)

@@ -1,4 +1,4 @@
-"""The small kernels, which give each row an item."""
+"""The small kernels, whose work items are single rows."""
 
 from math import sqrt
 

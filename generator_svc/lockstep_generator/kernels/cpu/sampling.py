@@ -8,6 +8,7 @@ from lockstep_generator.data.noise import BELOW_ONE, MIX32_A, MIX32_B, MIX64_A, 
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, log, log1p, row_max
 from lockstep_generator.kernels.cpu.pointers import Pointer, view
+from lockstep_generator.kernels.cpu.tables import row_of
 from lockstep_generator.kernels.cpu.vectors import (
     LANES,
     Vector,
@@ -161,63 +162,41 @@ def sample(
     size: int,
     slots: Pointer,
     positions: Pointer,
-    tokens: Pointer,
-    tokens_stride: int,
-    prompt_length: Pointer,
-    noise_key: Pointer,
-    temperature: Pointer,
-    top_k: Pointer,
-    top_p: Pointer,
-    min_p: Pointer,
-    repetition: Pointer,
-    frequency: Pointer,
-    presence: Pointer,
-    bias_count: Pointer,
-    bias_ids: Pointer,
-    bias_values: Pointer,
-    bias_stride: int,
-    min_length: Pointer,
-    stop_count: Pointer,
-    stop_ids: Pointer,
-    stop_stride: int,
-    constrained: Pointer,
-    mask_origin: Pointer,
-    masks: Pointer,
-    masks_stride: int,
-    keep_processed: Pointer,
+    tables: Pointer,  # The slot tables, which `row_of` reads.
     ids: Pointer,
     margins: Pointer,
 ) -> None:
     slot, length = slots[row], positions[row] + 1
     if slot < 0:
         return
-    logits, history = logits + row * logits_stride, tokens + slot * tokens_stride
+    logits, own = logits + row * logits_stride, row_of(tables, slot)
     z, spare = scratch, scratch + (size // LANES + 1) * LANES
     for start in range(0, size, LANES):
         store(z + start, load_within(logits, start, size, -inf))
 
-    if constrained[slot]:
-        _restrict(z, size, masks + (mask_origin[slot] + positions[row]) * masks_stride)
-    for entry in range(slot * bias_stride, slot * bias_stride + bias_count[slot]):
-        if bias_ids[entry] < size:
-            z[bias_ids[entry]] += bias_values[entry]
-    if length < min_length[slot]:
-        for entry in range(slot * stop_stride, slot * stop_stride + stop_count[slot]):
-            if stop_ids[entry] < size:
-                z[stop_ids[entry]] = -inf
-    penalties = repetition[slot], frequency[slot], presence[slot]
+    if own.constrained[0]:
+        _restrict(z, size, row_of(tables, own.mask_origin[0] + positions[row]).masks)
+    for entry in range(own.bias_count[0]):
+        if own.bias_ids[entry] < size:
+            z[own.bias_ids[entry]] += own.bias_values[entry]
+    if length < own.min_length[0]:
+        for entry in range(own.stop_count[0]):
+            if own.stop_ids[entry] < size:
+                z[own.stop_ids[entry]] = -inf
+    penalties = own.repetition_penalty[0], own.frequency_penalty[0], own.presence_penalty[0]
     if penalties != (1.0, 0.0, 0.0):
-        _penalise(z, size, view(spare, "int32"), history, length, prompt_length[slot], *penalties)
+        seen = view(spare, "int32")
+        _penalise(z, size, seen, own.tokens, length, own.prompt_length[0], *penalties)
 
-    noisy, key = temperature[slot] > 0, np.uint64(0)
-    if noisy:
+    temperature, key = own.temperature[0], np.uint64(0)
+    if temperature > 0:
         peak = row_max(z, size)
         for start in range(0, size, LANES):
-            store(z + start, (load(z + start, LANES) - peak) / temperature[slot])
-        _truncate(z, spare, size, min_p[slot], top_k[slot], top_p[slot])
-        key = _position_key(noise_key[slot], history, length)
-    ids[row], margins[row] = _choose(z, size, noisy, key)
-    if keep_processed[slot]:
+            store(z + start, (load(z + start, LANES) - peak) / temperature)
+        _truncate(z, spare, size, own.min_p[0], own.top_k[0], own.top_p[0])
+        key = _position_key(own.noise_key[0], own.tokens, length)
+    ids[row], margins[row] = _choose(z, size, temperature > 0, key)
+    if own.keep_processed[0]:
         for token in range(size):
             logits[token] = z[token]
 

@@ -1,4 +1,4 @@
-"""The threads that run kernels.
+"""The thread pool that runs kernels, with dynamic scheduling as in OpenMP.
 
 A kernel is `f(item, scratch, *arguments)` over a range of independent items. A program is a list
 of launches, each cut into tickets of a few items. Threads draw tickets in order from one counter,
@@ -11,7 +11,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -34,11 +34,14 @@ from lockstep_generator.kernels.cpu.pointers import (
     prefetch,
     view,
 )
+from lockstep_generator.kernels.cpu.tables import tables_type
+
+Argument: TypeAlias = Tensor | int | float | tuple[Tensor, ...]  # A tuple is named: tables.py.
 
 # The words of a launch. Its tickets are those from _FIRST up to _END, counted within the program.
 _CODE, _FIRST, _END, _ITEMS, _GRAIN = range(5)
 _INPUT, _STREAMS, _STREAM_BYTES, _ITEM_BYTES, _ARGUMENTS = range(5, 10)
-_LAUNCH_WORDS = 40
+_LAUNCH_WORDS = 32
 # The words that threads share. Each counter has its own cache lines, and only ever grows.
 _DRAWN, _DONE, _ISSUED, _PROGRAM, _ORIGIN, _SCRATCH, _SCRATCH_BYTES = 0, 16, 32, 33, 34, 35, 36
 
@@ -119,7 +122,8 @@ def _draw_tickets(shared: Pointer, thread: int) -> bool:
         atomic_add(shared + _DONE, 1)
 
 
-def _lead(shared: Pointer, program: int, tickets: int) -> None:
+def _issue(shared: Pointer, program: int, tickets: int) -> None:
+    """Offer a program to the other threads, work on it too, and wait for its end."""
     origin = shared[_ISSUED]
     shared[_PROGRAM], shared[_ORIGIN] = program, origin
     atomic_add(shared + _ISSUED, tickets)
@@ -127,7 +131,7 @@ def _lead(shared: Pointer, program: int, tickets: int) -> None:
     _wait(shared, origin + tickets, shared, 0, 0)
 
 
-def _follow(shared: Pointer, thread: int) -> None:
+def _assist(shared: Pointer, thread: int) -> None:
     idle = 0
     while idle < _IDLE_YIELDS:
         idle = 0 if _draw_tickets(shared, thread) else idle + 1
@@ -138,7 +142,7 @@ def _follow(shared: Pointer, thread: int) -> None:
 class Launch:
     kernel: Callable[..., None]
     items: int
-    arguments: Sequence[Tensor | int | float]
+    arguments: Sequence[Argument]
     grain: int = 1  # Items a ticket.
     scratch: int = 0  # How many float32 an item needs.
     streams: Tensor | None = None  # Item i reads streams[:, i], which no launch writes.
@@ -152,8 +156,9 @@ class Program:
         self.address: int = self._words.ctypes.data
         self.scratch = max((launch.scratch for launch in launches), default=0)
         self.tickets = 0
+        self._tables: list[Any] = []  # The words that arguments point to.
         for row, launch in zip(self._words, launches, strict=True):
-            kinds, words = zip(*map(_as_word, launch.arguments), strict=True)
+            kinds, words = zip(*map(self._as_word, launch.arguments), strict=True)
             code = compile_function(launch.kernel, (types.int64, _POINTERS[torch.float32], *kinds))
             first, streams = self.tickets, launch.streams
             self.tickets += -(-launch.items // launch.grain)
@@ -164,13 +169,16 @@ class Program:
             head = (code.address, first, self.tickets, launch.items, launch.grain, *stream)
             row[: _ARGUMENTS + len(words)] = head + words
 
-
-def _as_word(argument: Tensor | int | float) -> tuple[Any, int]:
-    if isinstance(argument, int):
-        return types.int64, argument
-    if isinstance(argument, float):
-        return types.int64, int.from_bytes(struct.pack("<f", argument), "little")
-    return _POINTERS[argument.dtype], argument.data_ptr()
+    def _as_word(self, argument: Argument) -> tuple[Any, int]:
+        if isinstance(argument, int):
+            return types.int64, argument
+        if isinstance(argument, float):
+            return types.int64, int.from_bytes(struct.pack("<f", argument), "little")
+        if isinstance(argument, tuple):
+            self._tables.append(np.array([(it.data_ptr(), it.stride(0)) for it in argument]))
+            pointers = tuple(_POINTERS[it.dtype] for it in argument)
+            return tables_type(type(argument), pointers), self._tables[-1].ctypes.data
+        return _POINTERS[argument.dtype], argument.data_ptr()
 
 
 class Team:
@@ -181,8 +189,8 @@ class Team:
         self._shared = torch.zeros(_SCRATCH_BYTES + 1, dtype=torch.int64)
         self._scratch = torch.empty(size, 0)
         shared = _POINTERS[torch.int64]
-        self._lead = callable_without_gil(_lead, (shared, types.int64, types.int64))
-        self._follow = callable_without_gil(_follow, (shared, types.int64))
+        self._issue = callable_without_gil(_issue, (shared, types.int64, types.int64))
+        self._assist = callable_without_gil(_assist, (shared, types.int64))
         self._closed = False
         self._alarms = [threading.Lock() for _ in range(size - 1)]  # Released to wake a thread.
         self._threads = [
@@ -199,7 +207,7 @@ class Team:
             self._shared[_SCRATCH_BYTES] = self._scratch[0].nbytes
         if program.tickets > 1:
             self._wake()
-        self._lead(self._shared.data_ptr(), program.address, program.tickets)
+        self._issue(self._shared.data_ptr(), program.address, program.tickets)
 
     def close(self) -> None:
         self._closed = True
@@ -214,4 +222,4 @@ class Team:
 
     def _work(self, thread: int, alarm: threading.Lock) -> None:
         while not self._closed and alarm.acquire():
-            self._follow(self._shared.data_ptr(), thread)
+            self._assist(self._shared.data_ptr(), thread)

@@ -13,19 +13,58 @@ from torch import Tensor
 
 from lockstep._service.hub import first_line
 from lockstep._service.startup import StartupError
-from lockstep_generator.models.config import read_json
+from lockstep_generator.models.files import read_json, read_optional_json
+from lockstep_generator.models.formats.checkpoint import Checkpoint
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def preferred_file(folder: Path) -> str:
+    """The file that transformers looks for first."""
+    return _named_file(folder) or _SINGLE
 
 
 def weight_files(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    if not index.is_file():
-        return ["model.safetensors"]
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict):
-        raise StartupError(f"{index} has no weight_map.")
-    return sorted(set(map(str, shards.values())))
+    """Those that transformers reads. Saving a model twice can leave older ones beside them."""
+    sharded = (folder / _INDEX).is_file() and not (folder / _SINGLE).is_file()
+    file = _named_file(folder) or (_INDEX if sharded else _SINGLE)
+    if not (file.endswith(".json") and (folder / file).is_file()):
+        return [file]
+    shards = read_json(folder / file).get("weight_map")
+    if not (isinstance(shards, dict) and shards):
+        raise StartupError(f"{folder / file} has no weight_map.")
+    return sorted({_inside(folder, str(shard), file) for shard in shards.values()})
+
+
+def _named_file(folder: Path) -> str | None:
+    named = read_optional_json(folder / "config.json").get("transformers_weights")
+    if named is None:
+        return None
+    if not str(named).endswith((".safetensors", ".safetensors.index.json")):
+        raise StartupError(
+            f"The transformers_weights in {folder / 'config.json'} is {named!r}, and weights must "
+            "be safetensors."
+        )
+    return _inside(folder, str(named), "config.json")
+
+
+def _inside(folder: Path, file: str, named_in: str) -> str:
+    if Path(file).is_absolute() or ".." in Path(file).parts:
+        raise StartupError(f"{folder / named_in} names {file}, which is outside its folder.")
+    return file
+
+
+def _missing(name: str, folder: Path, file: str) -> StartupError:
+    if file == _named_file(folder):
+        problem = f"is missing {file}, which its config names as transformers_weights"
+    elif file != _SINGLE:
+        problem = f"is missing the shard {file}, which its index lists"
+    elif shard := min(folder.glob("model-*.safetensors"), default=None):
+        problem = f"has the shard {shard.name}, but is missing {_INDEX}"
+    else:
+        problem = f"has no {file}: weights must be safetensors"
+    return StartupError(f"The model {name!r} {problem}.")
 
 
 @contextmanager
@@ -37,18 +76,16 @@ def _opened(path: Path) -> Iterator[Any]:
         raise StartupError(f"{path} cannot be read ({first_line(error)}).") from error
 
 
-class Checkpoint:
+class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, name: str, folder: Path, dtype: str = "auto") -> None:
         self.name = name
         self.on_read: Callable[[int], object] = lambda _parameters: None
         self._digest = xxhash.xxh3_128()
         self._paths: dict[str, Path] = {}
         sizes: dict[torch.dtype, int] = {}
-        for path in (folder / file for file in weight_files(folder)):
-            if not path.is_file():
-                raise StartupError(
-                    f"The model {name!r} has no {path.name}: weights must be safetensors."
-                )
+        for listed in weight_files(folder):
+            if not (path := folder / listed).is_file():
+                raise _missing(name, folder, listed)
             with _opened(path) as file:
                 for key in file.keys():  # noqa: SIM118 (it is not a dict)
                     self._paths[key] = path
@@ -57,25 +94,23 @@ class Checkpoint:
                         sizes[stored] = sizes.get(stored, 0) + math.prod(header.get_shape())
         self.parameters = sum(sizes.values())
         commonest = max(sizes, key=sizes.__getitem__, default=torch.float32)
-        self.dtype: torch.dtype = commonest if dtype == "auto" else getattr(torch, dtype)
+        self.dtype = commonest if dtype == "auto" else getattr(torch, dtype)
 
     def __contains__(self, key: str) -> bool:
         return key in self._paths
 
     @property
     def digest(self) -> str:
-        """Of the values read so far, however they were stored or sharded."""
+        """Of the values read so far, in that order, however they were stored or sharded."""
         return self._digest.hexdigest()
 
     def differ(self, key: str, other: str) -> bool:
-        """Whether the checkpoint has both, with other values. It does not count as reading."""
         if key not in self or other not in self:
             return False
         first = self._stored(key)
         return not torch.equal(first, self._stored(other).to(first.dtype))
 
     def read(self, key: str, *shape: int) -> Tensor:
-        """A matrix comes as `dtype`, a vector as float32."""
         if key not in self._paths:
             raise StartupError(f"The weights of {self.name!r} lack {key}.")
         tensor = self._stored(key)

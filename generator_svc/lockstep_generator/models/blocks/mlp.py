@@ -1,0 +1,50 @@
+"""The dense MLP, gated or not."""
+
+from dataclasses import dataclass
+
+from lockstep_generator.kernels.interface import Activation
+from lockstep_generator.models.blocks.base import BlockContext, Buffer, FeedForward, Workspace
+from lockstep_generator.models.blocks.residual import ResidualConnection
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    intermediate_size: int
+    activation: Activation = "silu"
+    gated: bool = True
+    bias: bool = False
+    # The weights' names within a layer. A part with no name is one that the model lacks.
+    norm: str = "post_attention_layernorm"
+    gate_up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
+    down: str = "mlp.down_proj"
+    post_norm: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.gated and self.bias:
+            raise ValueError("a gated MLP with biases is not supported")
+
+    def load(self, context: BlockContext) -> "Mlp":
+        return Mlp(self, context)
+
+
+class Mlp(FeedForward):
+    def __init__(self, config: MlpConfig, context: BlockContext) -> None:
+        self._kernels, weights = context.kernels, context.weights
+        hidden, inner = context.hidden_size, config.intermediate_size
+
+        self._connection = ResidualConnection(context, config.norm, config.post_norm)
+        if config.gated:
+            self._up = weights.gated_linear(config.gate_up, inner, hidden, config.activation)
+        else:
+            self._up = weights.linear(
+                config.gate_up, [inner], hidden, config.bias, config.activation
+            )
+        self._down = weights.linear([config.down], [hidden], inner, config.bias)
+
+        self._activated = Buffer("activated", inner, context.dtype)
+        self.buffers = (*self._connection.buffers, self._activated)
+
+    def forward(self, work: Workspace) -> None:
+        activated = work[self._activated]
+        self._kernels.linear(self._connection.read(work), self._up, activated)
+        self._connection.add_projection(activated, self._down, work)

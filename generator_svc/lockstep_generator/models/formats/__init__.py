@@ -1,0 +1,1 @@
+"""How weights are stored. A format ends here: blocks and kernels see only weight sources."""

@@ -1,0 +1,35 @@
+"""Tries each kernel before serving: alone, in a batch and under a graph, and against plain torch.
+
+It takes the model's dtype and shapes, so it tries the very code that will serve.
+"""
+
+import torch
+
+from lockstep._service.hub import first_line
+from lockstep._service.startup import StartupError
+from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.startup.self_test import attention, matmul, rowwise, sampling
+from lockstep_generator.startup.self_test.inputs import Inputs
+from lockstep_generator.startup.self_test.trial import fault_in
+
+# Each is named after a kernel, and gives those trials of it that the model calls for.
+_TRIALS = (
+    *(rowwise.embed, rowwise.pick, rowwise.rms_norm, rowwise.layer_norm),
+    *(matmul.linear, attention.attention),
+    *(sampling.sample, sampling.append, sampling.next_ids, sampling.score),
+)
+
+
+def self_test(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> None:
+    inputs = Inputs(kernels, config, dtype)
+    for trials in _TRIALS:
+        try:
+            faults = (fault_in(trial, kernels, inputs.tolerance) for trial in trials(inputs))
+            fault = next(filter(None, faults), None)
+        except Exception as error:  # Compilers and drivers raise many kinds.
+            fault = f"it does not run ({first_line(error)})"
+        if fault:
+            raise StartupError(
+                f"The {trials.__name__} kernel of {kernels.name} failed its self-test: {fault}."
+            )
