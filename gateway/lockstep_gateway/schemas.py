@@ -186,7 +186,7 @@ class GenerationBody(Body):
     return_tokens_as_token_ids: bool = False
     """Spell every token in the logprobs as `token_id:N`."""
     return_speculation: bool = False
-    """Add `drafted` to each choice: for each token, whether it was a kept guess."""
+    """Add `drafted` to each choice: whether each token was an accepted draft token."""
 
     speculate: bool | None = None
     """False turns speculation off, which changes only the speed."""

@@ -31,7 +31,7 @@ class Token:
     rank: int
     """From 1. A prompt's first token, which nothing predicts, has rank 0 and logprob 0."""
     drafted: bool
-    """Whether it was a guess that the target kept."""
+    """Whether it was a draft token that the target accepted."""
     alternatives: list[Alternative]
     """Best first. They need not include the token itself."""
 

@@ -210,7 +210,7 @@ def test_a_chat_with_no_tools_on_a_model_that_does_not_think_is_not_read(model):
 
 
 @every_model
-def test_required_and_named_calls_are_bound(model, name):
+def test_required_and_named_calls_are_constrained(model, name):
     tokenizer, said = model(name), TWO_CALLS[name]
     required = ask(tokenizer, **REQUIRED)
     assert allows(tokenizer, required, said)
@@ -229,7 +229,7 @@ def test_required_and_named_calls_are_bound(model, name):
 
 
 @every_model
-def test_a_strict_tool_binds_calls_and_leaves_text_free(model, name):
+def test_a_strict_tool_constrains_calls_and_leaves_text_free(model, name):
     tokenizer, said = model(name), TWO_CALLS[name]
     assert not ask(tokenizer).grammar
     strict = ask(tokenizer, tools=[tool(WEATHER, strict=True), tool(NOTE)])
@@ -252,7 +252,7 @@ def test_a_schema_beside_tools_allows_an_answer_or_calls(model, name):
 
 
 @pytest.mark.parametrize("name", ["hermes", "plain"], ids=["tags are tokens", "tags are text"])
-def test_a_bound_answer_may_follow_reasoning(model, name):
+def test_a_constrained_answer_may_follow_reasoning(model, name):
     tokenizer = model(name, chat_template=MODELS["hermes"][0])
     schema = {"answer_schema_json": json.dumps(WEATHER["parameters"])}
     free, opened = (tokenizer.chat("Hi", kwargs={"thinking": it}, **schema) for it in ("", "on"))
@@ -263,7 +263,7 @@ def test_a_bound_answer_may_follow_reasoning(model, name):
     assert not allows(tokenizer, opened, f"Hm.</think>Well</think>{OSLO}")
 
 
-def test_an_answer_may_be_indented_within_a_bound_and_a_call_may_not(model):
+def test_an_answer_may_be_indented_within_a_limit_and_a_call_may_not(model):
     tokenizer = model("hermes")
     encoded = ask(tokenizer, answer_schema_json=json.dumps(WEATHER["parameters"]))
     for indent, allowed in ((2, True), (32, True), (33, False)):

@@ -98,7 +98,9 @@ class ChatTemplate:
     def _adapted(self, index: int, message: Json) -> Json:
         """The message with the names that this template has for its role and its reasoning."""
         if self._reads_reasoning and "reasoning_content" in message:
-            message = message | {"reasoning": message["reasoning_content"]}
+            message = message | {
+                "reasoning": message.get("reasoning", message["reasoning_content"])
+            }
         role = message["role"]
         if role in _COMMON_ROLES or role in self._quoted:
             return message

@@ -1,7 +1,7 @@
 """Generated ids into final text and pieces.
 
-Invariant: what has been released never changes, its slices tile its text, and it is the same
-however the calls to `release` fall between the tokens.
+Invariant: what has been released never changes, and the tokens' slices join to its text. How often
+`release` is called changes only how the result is split.
 """
 
 from collections import deque
@@ -30,7 +30,7 @@ class _Held:
     #: Its `bytes:` spelling, if it needs one.
     fragment: str | None
     offset: int
-    #: One past the last character that it has a byte in. Until that is final, so is not the token.
+    #: One past the last character that it has a byte in. The token is held until that is final.
     reach: int
 
 

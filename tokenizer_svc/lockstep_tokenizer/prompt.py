@@ -1,4 +1,4 @@
-"""A prompt's text, and the pieces that tile it."""
+"""A prompt's text, and each token's slice of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, pairwise, repeat

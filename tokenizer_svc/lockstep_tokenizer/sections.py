@@ -14,7 +14,8 @@ from tokenizers.models import BPE
 
 SECTION_LENGTH = 4096
 _CUT = re.compile(r"(?<=\w) ")
-# A token's name with a space that a cut could come before. No cut follows `>`, but for a byte's.
+# A token's name with a space that a cut could come before. A cut never follows `>`,
+# unless that ends the name of a fallback byte, such as `<0x41>`.
 _ACROSS_A_CUT = re.compile(r"(?:[^ ▁>]|<0x..>)[ ▁]")
 # Qwen's and Llama 3's. Like GPT-2's, they end a word before such a space and never look behind.
 _WORD_PATTERNS = tuple(

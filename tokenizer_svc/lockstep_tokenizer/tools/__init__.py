@@ -1,1 +1,1 @@
-"""Tool calls and reasoning: how they are put to a model, bound by a grammar and read back."""
+"""Tool calls and reasoning: how they are prompted for, constrained by a grammar and parsed."""

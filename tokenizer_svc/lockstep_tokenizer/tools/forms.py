@@ -1,4 +1,4 @@
-"""The ways in which models write calls. The prompt, the grammar and the reader all follow these."""
+"""The formats of tool calls (`--tool-format`), which the prompt, grammar and parser all follow."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Sorts a reply's text into reasoning, content and calls, as it arrives.
+"""Parses a reply's text into reasoning, content and calls, as it arrives.
 
 Invariant: nothing reported is taken back. Text that may yet become a marker or a call is held,
 and what turns out to be neither is content. No text makes it raise.
@@ -42,7 +42,7 @@ class Parser:
         self._json_answer = reading.json_answer
         self._think, self._end_think = spell(THINK), spell(END_THINK)
         self._opener, self._closer = spell(form.opener), spell(form.closer or form.opener)
-        self._lead = re.compile(rf"\s*(?:{re.escape(self._opener)})?\s*\[?\s*")
+        self._before_call = re.compile(rf"\s*(?:{re.escape(self._opener)})?\s*\[?\s*")
         self._head = re.compile(form.head_pattern(spell))
         self._breakers = {self._opener[0], self._closer[0]}
         self._brackets = Brackets(self._breakers)
@@ -92,8 +92,8 @@ class Parser:
         return False
 
     def _in_head(self) -> bool:
-        held, lead = self._held, self._lead.match(self._held)
-        start = lead.end() if lead else 0
+        held, before = self._held, self._before_call.match(self._held)
+        start = before.end() if before else 0
         head = self._head.match(held, start, start + _LONGEST_HEAD)
         if head and head[1] in self._names:
             self._take(head.end())

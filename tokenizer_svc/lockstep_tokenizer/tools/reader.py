@@ -35,7 +35,7 @@ class Reader:
         self._delta = pb.MessageDelta()
 
     def read(self, text: str, pieces: Sequence[Piece], last: bool) -> pb.MessageDelta:
-        """`pieces` tile `text`."""
+        """`text` is the slices of `pieces`, joined."""
         self._delta = pb.MessageDelta()
         ends = [piece.offset - pieces[0].offset for piece in pieces[1:]] + [len(text)]
         start = 0
