@@ -65,6 +65,13 @@ def test_every_template_is_downloaded_and_no_code_or_weights(mock_hub):
     assert {str(it.relative_to(folder)) for it in folder.rglob("*") if it.is_file()} == wanted
 
 
+def test_a_file_that_the_model_lacks_is_no_warning_and_needs_no_hub(mock_hub, caplog):
+    folder = hub.fetch(MODEL, None, ["absent.safetensors"])
+    assert caplog.text == ""
+    mock_hub.failure = 503
+    assert hub.fetch(MODEL, None, ["absent.safetensors"]) == folder
+
+
 def test_a_process_stays_on_one_commit_while_main_moves(mock_hub):
     folder, commit = hub.fetch(MODEL, None), hub.pinned_revision(MODEL, None)
     mock_hub.push(MODEL, {"config.json": "new config", "model.safetensors": "new weights"})

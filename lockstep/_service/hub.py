@@ -50,7 +50,10 @@ def fetch(model: str, revision: str | None, files: Sequence[str] = DESCRIPTION_F
     if folder := _local_folder(model):
         return folder
     snapshot = _description(model, revision)
-    return snapshot if files is DESCRIPTION_FILES else _download(model, snapshot.name, files)
+    if files is DESCRIPTION_FILES:
+        return snapshot
+    # With the config, or the hub's client warns when the model has none of `files`.
+    return _download(model, snapshot.name, [*files, "config.json"])
 
 
 def pinned_revision(model: str, revision: str | None) -> str | None:
