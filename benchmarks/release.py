@@ -11,9 +11,9 @@ ROOT = Path(__file__).resolve().parent.parent
 
 
 def this_tree(root=ROOT):
-    """An environment in which `python -P` imports Lockstep from that folder."""
+    """An environment in which Python imports Lockstep from that folder."""
     folders = [root, *(root / it for it in ("generator_svc", "tokenizer_svc", "gateway"))]
-    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
+    return os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders)), "PYTHONSAFEPATH": "1"}
 
 
 @contextmanager
