@@ -29,7 +29,9 @@ def finish(scheduler, step, samples=()):
     plan = step.plan(table)
     table.edits_arrived()
     outputs = made_up_outputs(plan, table, [*samples, *[7] * (len(plan.sampled) - len(samples))])
-    return updates_of(scheduler.commit(step, outputs, accept(step, outputs, table.is_stop)))
+    commit = scheduler.commit(step, outputs, accept(step, outputs, table.is_stop))
+    scheduler.publish_answers(commit)
+    return updates_of(commit)
 
 
 def step(scheduler):

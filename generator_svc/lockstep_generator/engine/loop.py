@@ -1,7 +1,7 @@
 """The one loop: schedule, guess, launch, collect, commit. Plain decoding is a step with no guesses.
 
-On a GPU the next step is launched as soon as the last is committed. Everything else (making
-updates, learning, grammars' masks, and whatever the caller does between steps) runs beside it.
+On a GPU the next step is launched as soon as the last is committed. Everything else (grammars'
+masks, learning, caching, making updates, and what the caller does between steps) runs beside it.
 """
 
 import time
@@ -83,7 +83,7 @@ class Engine:
             self._launched = self._launch()
         if self._speculator and launched.runs is not None:
             self._speculator.learn(launched.runs, commit.accepted, seconds)
-        return updates_of(commit)
+        return self._finish(commit)
 
     def _launch(self) -> _Launched | None:
         launched = _Launched(self.scheduler.schedule())
@@ -108,6 +108,10 @@ class Engine:
         accepted = accept(step, outputs, self.scheduler.table.is_stop)
         return self.scheduler.commit(step, outputs, accepted)
 
+    def _finish(self, commit: Commit) -> list[Update]:
+        self.scheduler.publish_answers(commit)
+        return updates_of(commit)
+
     def _retry_one_by_one(self, failed: Step) -> list[Update]:
         """Finds out whose fault a failed step was. Computing a row again gives the same bits.
 
@@ -125,5 +129,5 @@ class Engine:
                 self.scheduler.remove(sequence)
                 updates.append(Update(sequence, error=report(cause)))
             else:
-                updates += updates_of(self._commit(step, outputs))
+                updates += self._finish(self._commit(step, outputs))
         return updates

@@ -88,7 +88,6 @@ class Scheduler:
         live = table.in_use[slots]
         self._add_scores(step, outputs)
         failed = _failures(step, accepted)
-        sound = live & ~failed
 
         ids, start = accepted.scores.ids, 0
         table.write_tokens(slots.repeat(counts), ranges(step.ends, counts), ids)
@@ -101,20 +100,32 @@ class Scheduler:
         table.length[slots], table.computed[slots] = length, computed
         table.draft_computed[slots] = np.minimum(table.draft_computed[slots], computed)
 
-        filled = (sound & (computed // PAGE_SIZE > step.starts // PAGE_SIZE)).nonzero()[0]
-        spans = filled.tolist(), step.starts[filled].tolist(), computed[filled].tolist()
-        for chunk, start, end in zip(*spans, strict=True):
-            self._cache.publish(step.sequences[chunk], start, end)
-
         stopped = table.is_stop[slots, table.tables.tokens[slots, length - 1]]
         finished = step.samples & (stopped | (length == table.max_length[slots]))
         finished |= computed == length  # It was not to generate, and has been computed.
+        # Another sequence may be waiting for a prompt's pages. Those of an answer can be put off.
+        filled = live & ~failed & (computed // PAGE_SIZE > step.starts // PAGE_SIZE)
+        later = filled & ~finished & step.samples & (step.ends - step.starts == 1)
+        commit = Commit(step, accepted, live, failed, finished, later, table.admission[slots])
+        self._publish(commit, filled & ~later)
         for chunk in (live & (finished | failed)).nonzero()[0].tolist():
             self.remove(step.sequences[chunk])
         spare = table.in_use[slots] & (table.page_count[slots] > pages_for(length))
         for chunk in spare.nonzero()[0].tolist():
             self._allocator.trim(step.sequences[chunk])
-        return Commit(step, accepted, live, failed, finished)
+        return commit
+
+    def publish_answers(self, commit: Commit) -> None:
+        """Offer the pages that a step filled by decoding. The next step may be running."""
+        table, slots = self.table, commit.step.slots
+        still_there = table.in_use[slots] & (table.admission[slots] == commit.admissions)
+        self._publish(commit, commit.unpublished & still_there)
+
+    def _publish(self, commit: Commit, chunks: Array) -> None:
+        step = commit.step
+        for chunk in chunks.nonzero()[0].tolist():
+            span = int(step.starts[chunk]), int(self.table.computed[step.slots[chunk]])
+            self._cache.publish(step.sequences[chunk], *span)
 
     def _add_scores(self, step: Step, outputs: Outputs) -> None:
         end = len(outputs.scores) - sum(map(len, step.scoring.values()))

@@ -103,3 +103,5 @@ class Commit(NamedTuple):
     live: Array  # False for a sequence that was cancelled while the step ran.
     failed: Array  # With the sequence's `error`.
     finished: Array
+    unpublished: Array  # Whether it filled pages that have not been offered to the prefix cache.
+    admissions: Array  # To tell whether its sequence has lost the slot since.

@@ -23,6 +23,10 @@ class Policy(ABC):
     def rate_lookup(self, runs: Runs, which: Array, lengths: Array, lag: Array) -> Array:
         """`lengths` is [runs, guesses]: the match's length before each guess, or 0 for none."""
 
+    def wants_lookup(self, runs: Runs, which: Array, lag: Array) -> Array:
+        """Which of these runs are worth a search."""
+        return which
+
     def rate_drafted(self, runs: Runs, guesses: Proposals) -> Array:
         return np.ones(len(guesses.which))
 
@@ -50,7 +54,11 @@ class FixedDepth(Policy):
         wanting: Array = which[runs.depths(which) < self._depth]
         return wanting
 
+    def wants_lookup(self, runs: Runs, which: Array, lag: Array) -> Array:
+        wanting: Array = which[lag == 0]
+        return wanting
+
     def rate_lookup(self, runs: Runs, which: Array, lengths: Array, lag: Array) -> Array:
         depths = runs.depths(which)[:, None] + np.arange(lengths.shape[1])
-        chances: Array = 1.0 * ((lengths > 0) & (depths < self._depth) & (lag == 0)[:, None])
+        chances: Array = 1.0 * ((lengths > 0) & (depths < self._depth))
         return chances

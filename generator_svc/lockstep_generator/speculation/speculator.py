@@ -76,6 +76,8 @@ class Speculator:
                 return
 
     def _look_up(self, runs: Runs, which: Array) -> None:
+        if not len(which := self._policy.wants_lookup(runs, which, self._lag(runs, which))):
+            return
         tokens, slots, depths = self._table.tables.tokens, runs.slots[which], runs.depths(which)
         ends = runs.known[which] + depths
         matches, followers = find_matches(tokens, slots, ends)

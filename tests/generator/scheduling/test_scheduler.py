@@ -8,7 +8,7 @@ import pytest
 from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.request import FinishReason, Request, Token
 from lockstep_generator.scheduling.sequence import Sequence
-from tests.support.scheduling import add, finish, scheduler, spans, step
+from tests.support.scheduling import LIMITS, add, finish, scheduler, spans, step
 
 
 def token(id, alternatives):
@@ -36,6 +36,15 @@ def test_samples_that_arrive_together_compute_their_prompt_once():
     assert spans(s) == {first: (40, 41), other: (5, 6), second: (32, 40), third: (32, 40)}
     assert first.pages[:2] == second.pages[:2] == third.pages[:2]
     assert (first.cached_tokens, second.cached_tokens) == (0, 32)
+
+
+def test_a_later_turn_finds_the_pages_that_an_answer_filled():
+    s = scheduler()
+    first = add(s, 10, max_tokens=39)
+    while s.running or s.waiting:
+        step(s)
+    s.add(second := Sequence(Request((*first.ids, 5)), LIMITS))
+    assert spans(s) == {second: (48, 50)}
 
 
 def test_a_prompt_that_is_all_cached_computes_its_last_position_only():
