@@ -31,7 +31,7 @@ class _Launched:
 
 
 class Engine:
-    """Any thread may call `accept`. All else belongs to one thread."""
+    """Any thread may accept a request. All else belongs to one thread."""
 
     def __init__(
         self,
@@ -56,6 +56,14 @@ class Engine:
         self.limits.check(request)
         constraint = request.constraint
         grammar = self._grammars.compile(constraint, request) if constraint else None
+        return Sequence(request, self.limits, grammar)
+
+    async def accept_async(self, request: Request) -> Sequence:
+        """The same for an event loop, where compiling a constraint must hold up nobody else."""
+        if request.constraint is None:
+            return self.accept(request)
+        self.limits.check(request)
+        grammar = await self._grammars.compile_async(request.constraint, request)
         return Sequence(request, self.limits, grammar)
 
     def add(self, sequence: Sequence) -> None:

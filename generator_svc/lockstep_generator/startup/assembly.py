@@ -40,8 +40,8 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     layout = SlotLayout(min(settings.max_num_seqs, step_tokens), limits, step_tokens)
     if layout.words >= 2**31:
         raise StartupError(
-            f"{layout.count} sequences of {limits.max_model_len} tokens are too many to keep track "
-            "of: lower --max-num-seqs or --max-model-len."
+            "The tables of the running sequences would take over 8 GiB: lower --max-num-seqs, "
+            "--max-model-len or --max-num-batched-tokens."
         )
     scheduler = Scheduler(layout, capacity.pages, step_tokens, not settings.no_prefix_cache)
     slots = DeviceSlots(layout, kernels.device)
