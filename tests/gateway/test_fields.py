@@ -91,6 +91,7 @@ def test_each_field_of_the_openai_package_is_taken_refused_or_without_effect():
                     refuse_unsupported({name: "something"}, schema.model_fields)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")  # The package's word on /v1/completions.
 @pytest.mark.parametrize("stream", [False, True])
 def test_fields_that_were_not_asked_for_are_null_in_the_openai_package(gateway, stream):
     ask = {"model": MODEL, "max_tokens": 2, "stream": stream}
