@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import count, islice
 from typing import Any
 
 import llguidance
@@ -26,21 +27,23 @@ _STACK_BYTES = 2**21  # A quarter of what the generator's threads have.
 
 
 class _StandIn:
-    """The model's ids and token names, then a token a byte: far quicker to load than its own."""
+    """The model's ids and token names, and a token a byte: far quicker to load than its own."""
 
     bos_token_id = None
 
     def __init__(self, size: int, names: dict[int, str]) -> None:
-        self._size, self.eos_token_id = size, size + 256
-        self.tokens = [names.get(token, "").encode() for token in range(size)]
-        self.tokens += [*(bytes([byte]) for byte in range(256)), b"<end of the trial>"]
+        *self._bytes, self.eos_token_id = islice((it for it in count() if it not in names), 257)
+        known = {token: name.encode() for token, name in names.items()}
+        known |= {token: bytes([byte]) for byte, token in enumerate(self._bytes)}
+        known[self.eos_token_id] = b"<end of the trial>"
+        self.tokens = [known.get(token, b"") for token in range(max(size, self.eos_token_id + 1))]
         self.special_token_ids = [*names, self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
-        return [self._size + byte for byte in text]
+        return [self._bytes[byte] for byte in text]
 
 
-class _Trial:
+class Trial:
     def __init__(self, vocab_size: int, names: list[tuple[int, str]]) -> None:
         stand_in = llguidance.TokenizerWrapper(_StandIn(vocab_size, dict(names)))
         self._tokenizer = LLTokenizer(stand_in, slices=[])
@@ -104,7 +107,7 @@ def _main() -> None:
         with suppress(ValueError):  # It is lower already.
             resource.setrlimit(limit, (most, most))
     kind, text, vocab_size, names = json.load(sys.stdin)
-    trial = _Trial(vocab_size, names)
+    trial = Trial(vocab_size, names)
     # Nothing else sends SIGPROF, so the parent can tell this end from being killed.
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
