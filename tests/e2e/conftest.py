@@ -55,9 +55,13 @@ def start(folders):
         tokenizer = enter(session, listening(SERVICE_NAME, register, "127.0.0.1", 0))
 
         @contextmanager
-        def start(**options):
-            settings = replace(defaults, tokenizer=f"127.0.0.1:{tokenizer}", **options)
+        def start(own_tokenizer=False, **options):
+            settings, port = replace(defaults, **options), tokenizer
             with ExitStack() as stack:
+                if own_tokenizer:
+                    own = TokenizerService.load(settings).register
+                    port = enter(stack, listening(SERVICE_NAME, own, "127.0.0.1", 0))
+                settings = replace(settings, tokenizer=f"127.0.0.1:{port}")
                 models = load_models(settings, stack.enter_context(closing(load_kernels("cpu"))))
                 address, engine = enter(stack, generator_service(models, settings))
                 port = enter(stack, gateway.listening(replace(settings, generator=address)))

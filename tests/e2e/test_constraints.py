@@ -16,7 +16,7 @@ TAGS = {"type": "object", "properties": {"tags": {"type": "array", "uniqueItems"
 def ask(start, tmp_path_factory):
     folder = tmp_path_factory.mktemp("qwen-like")
     write_model(folder, write_tool_tokenizer("hermes", folder), 0, max_position_embeddings=2048)
-    with start(model=str(folder)) as server:
+    with start(own_tokenizer=True, model=str(folder)) as server:
         body = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "max_tokens": 100}
         body["chat_template_kwargs"] = {"thinking": "off"}
         yield lambda **fields: server.http.post("/v1/chat/completions", json=body | fields)
@@ -54,8 +54,7 @@ def test_an_answers_schema_is_refused_with_its_path(ask, thinking):
 
 def test_a_call_has_no_invented_arguments(ask):
     options = {"tool_choice": "required", "parallel_tool_calls": False, "n": 8}
-    for choice in ask(
-        tools=[tool("weather", CITY)], logit_bias={3 + ord(","): 50}, **options
-    ).json()["choices"]:
+    reply = ask(tools=[tool("weather", CITY)], logit_bias={3 + ord(","): 50}, **options)
+    for choice in reply.json()["choices"]:
         (call,) = choice["message"]["tool_calls"]
         assert json.loads(call["function"]["arguments"]) == {"city": "Oslo"}

@@ -41,7 +41,7 @@ CHAIN = {
 }
 
 
-def bound(kind, text, seed=0, **options):
+def constrained(kind, text, seed=0, **options):
     text = text if isinstance(text, str) else json.dumps(text, ensure_ascii=False)
     return Request((5, 6 + seed % 9), Sampling(seed), constraint=Constraint(kind, text), **options)
 
@@ -84,7 +84,7 @@ def two_hundred(plain, tokenizer):
     rng = random.Random(0)
     requests = [
         replace(
-            bound("json_schema", SCHEMAS[seed % 4]),
+            constrained("json_schema", SCHEMAS[seed % 4]),
             prompt_ids=random_ids(rng, rng.randint(1, 30)),
             sampling=banning("^[ \t]" if seed % 3 else "\n", mixed.sampling),
             logprobs=3,
@@ -132,25 +132,29 @@ def test_a_resumed_answer_takes_up_its_place_in_the_grammar(plain, two_hundred):
 def test_a_grammar_that_cannot_be_rolled_back(workshop, folders, plain, option):
     engine = workshop.engine(model=folders["self"], draft=folders["other"], speculate=3)
     text = f'start: a "X" a\na[{option}]: /[a-z ]*/'
-    requests = [bound("grammar", text, seed, max_tokens=30) for seed in range(10)]
+    requests = [constrained("grammar", text, seed, max_tokens=30) for seed in range(10)]
     assert [it.bits for it in run(engine, requests)] == [it.bits for it in run(plain, requests)]
 
 
 def test_a_grammar_can_name_a_special_token(plain):
     for name in ("<|im_start|>", "<[1]>"):
-        assert run_one(plain, bound("grammar", f'start: {name} "a"')).ids == [1, 3 + ord("a"), 2]
+        assert run_one(plain, constrained("grammar", f'start: {name} "a"')).ids == [
+            1,
+            3 + ord("a"),
+            2,
+        ]
 
 
 def test_a_model_that_wants_only_white_space_gets_a_bounded_amount(plain, text_of):
     wants = Sampling(temperature=0, logit_bias={3 + ord("\n"): 100, 3 + ord(" "): 90})
     schema = {"type": "array", "items": {"const": 1}, "minItems": 1, "maxItems": 1}
-    answer = run_one(plain, replace(bound("json_schema", schema), sampling=wants))
+    answer = run_one(plain, replace(constrained("json_schema", schema), sampling=wants))
     assert text_of(answer) == "[~1~]".replace("~", "\n" + " " * 32)
 
 
 def test_forced_tokens_are_guessed_with_no_draft(workshop, folders, text_of):
     engine = workshop.engine(model=folders["self"], speculate=1)
-    answer = run_one(engine, bound("choice", ["Quickly, five boxing wizards jump."]))
+    answer = run_one(engine, constrained("choice", ["Quickly, five boxing wizards jump."]))
     assert text_of(answer) == "Quickly, five boxing wizards jump."
     assert sum(not token.drafted for token in answer.tokens) <= 3
 
@@ -171,7 +175,7 @@ def test_forced_tokens_are_guessed_with_no_draft(workshop, folders, text_of):
     ],
 )
 def test_each_kind_of_constraint(plain, text_of, kind, text, pattern):
-    texts = set(map(text_of, run(plain, [bound(kind, text, seed) for seed in range(30)])))
+    texts = set(map(text_of, run(plain, [constrained(kind, text, seed) for seed in range(30)])))
     assert len(texts) > 1
     assert all(re.fullmatch(pattern, it) for it in texts), texts
 
@@ -198,7 +202,7 @@ def test_each_kind_of_constraint(plain, text_of, kind, text, pattern):
 )
 def test_a_bad_constraint_is_refused_with_its_cause(plain, kind, text, cause):
     with pytest.raises(InvalidRequestError, match=cause) as caught:
-        plain.accept(bound(kind, text))
+        plain.accept(constrained(kind, text))
     assert caught.value.param == "constraint"
     assert len(caught.value.message) < 500
 
@@ -206,9 +210,9 @@ def test_a_bad_constraint_is_refused_with_its_cause(plain, kind, text, cause):
 @pytest.mark.parametrize("name", ["min_tokens", "ignore_eos"])
 def test_options_that_would_keep_the_output_from_ending_are_refused(plain, name):
     with pytest.raises(InvalidRequestError, match=name):
-        plain.accept(bound("regex", "a", **{name: 1}))
+        plain.accept(constrained("regex", "a", **{name: 1}))
 
 
 def test_a_model_with_no_tokenizer_refuses_constraints(workshop):
     with pytest.raises(InvalidRequestError, match="no tokenizer"):
-        workshop.engine().accept(bound("regex", "a"))
+        workshop.engine().accept(constrained("regex", "a"))
