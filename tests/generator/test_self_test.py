@@ -8,7 +8,7 @@ import torch
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.config import read_config
-from lockstep_generator.startup.self_test import self_test
+from lockstep_generator.startup.self_test import _TRIALS, self_test
 from lockstep_generator.startup.self_test.attention import suffix_trial
 from lockstep_generator.startup.self_test.inputs import Inputs
 from lockstep_generator.startup.self_test.trial import fault_in
@@ -68,6 +68,12 @@ def test_a_wrong_layer_norm_is_refused(kernels, monkeypatch, tmp_path):
         self_test(kernels, read_config("gpt2", write_config(tmp_path, "gpt2")), torch.float16)
 
 
+def try_only(monkeypatch, kernel):
+    """The other kernels' trials are slow on Triton's interpreter."""
+    trials = [each for each in _TRIALS if each.__name__ == kernel]
+    monkeypatch.setattr("lockstep_generator.startup.self_test._TRIALS", trials)
+
+
 def assert_only_prefixes_show_it(check, kernels, target):
     config = read_config("target", Path(target))
     inputs = Inputs(kernels, config, torch.bfloat16)
@@ -80,6 +86,8 @@ def assert_only_prefixes_show_it(check, kernels, target):
 def test_attention_that_later_rows_of_a_tile_disturb_is_refused(
     check, kernels, target, monkeypatch, tile
 ):
+    if tile != 16 and kernels.graph_sizes:
+        pytest.skip("the choice of prefixes is the same on every backend")
     sound = kernels.attention
 
     def faulty(qkv, rotary, cache, slots, rows, out, *options):
@@ -89,6 +97,25 @@ def test_attention_that_later_rows_of_a_tile_disturb_is_refused(
     monkeypatch.setattr(kernels, "attention", faulty)
     monkeypatch.setattr(kernels, "capture", lambda run: run)  # So that a replay has the fault too.
     assert_only_prefixes_show_it(check, kernels, target)
+
+
+def test_a_model_whose_layers_all_slide_is_tried_with_its_own_window(
+    kernels, monkeypatch, tmp_path
+):
+    """The trials' short window leaves too few keys for a GPU to split them."""
+    sound = kernels.attention
+
+    def faulty(qkv, rotary, cache, slots, rows, out, window, *options):
+        sound(qkv, rotary, cache, slots, rows, out, window, *options)
+        if window > 256 and len(rows) == 1:
+            out *= 1 + 2**-7
+
+    try_only(monkeypatch, "attention")
+    monkeypatch.setattr(kernels, "attention", faulty)
+    options = {"sliding_window": 4096, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config = read_config("mistral", write_config(tmp_path, "mistral", **options))
+    with pytest.raises(StartupError, match="between batches of 1 and 260"):
+        self_test(kernels, config, torch.bfloat16)
 
 
 def test_a_dot_that_a_zero_weight_disturbs_is_refused(check, kernels, target, monkeypatch):
@@ -128,6 +155,7 @@ def test_logits_that_follow_the_batch_are_refused(kernels, monkeypatch, tmp_path
 
 @pytest.mark.parametrize("kernel", ["append", "next_ids"])
 def test_a_kernel_that_moves_no_ids_is_refused(check, kernels, monkeypatch, kernel):
+    try_only(monkeypatch, kernel)
     monkeypatch.setattr(kernels, kernel, lambda *_: None)
     with pytest.raises(StartupError, match=rf"The {kernel} kernel .* disagrees with torch\.$"):
         check()
@@ -139,6 +167,7 @@ def test_a_sampler_that_takes_a_padding_row_is_refused(check, kernels, monkeypat
     def faulty(logits, slots, rows, *out):
         sound(logits, slots, Rows(rows.slots.clamp_min(0), rows.positions), *out)
 
+    try_only(monkeypatch, "sample")
     monkeypatch.setattr(kernels, "sample", faulty)
     monkeypatch.setattr(kernels, "capture", lambda run: run)
     with pytest.raises(StartupError, match=r"The sample kernel .* writes to a padding row\.$"):

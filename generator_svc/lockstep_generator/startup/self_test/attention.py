@@ -19,10 +19,13 @@ _PREFIXES = (5, 37)  # Primes, so that one of them ends inside a tile of queries
 
 
 def attention(make: Inputs) -> Iterator[Trial]:
-    for layer in dict.fromkeys(layer.mixer for layer in make.config.layers):
-        layer = replace(layer, window=layer.window and min(layer.window, _WINDOW))
-        yield suffix_trial(make, layer)
-        yield _prefix_trial(make, layer)
+    layers = dict.fromkeys(layer.mixer for layer in make.config.layers)
+    for layer in layers:
+        cut = replace(layer, window=layer.window and min(layer.window, _WINDOW))
+        yield suffix_trial(make, cut)
+        yield _prefix_trial(make, cut)
+        if cut != layer and all(each.window for each in layers):
+            yield suffix_trial(make, layer)  # No other trial would see enough keys to split them.
 
 
 def suffix_trial(make: Inputs, layer: AttentionConfig) -> Trial:
