@@ -35,7 +35,7 @@ class StubGpu:
     device, name = torch.device("cpu"), "stub"
     graph_sizes = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512)
     asynchronous, logit_rows, step_tokens, cache_share = True, 512, 2048, 0.9
-    takes_grouped = quantizes_drafts = False
+    quantizes_drafts = False
 
     def __init__(self):
         self.idle = self.waited = self._offset = self._busy_until = 0.0

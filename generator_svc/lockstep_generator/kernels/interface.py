@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lockstep_generator.data import slots
-from lockstep_generator.kernels.sources import Grouped, WeightSource
+from lockstep_generator.kernels.sources import Encoding, WeightSource
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
 
@@ -49,9 +49,11 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool = False
-    scales: Tensor | None = None  # One for each output, where it came from a `Grouped`.
     bias: Tensor | None = None
     activation: Activation | None = None
+    encoding: Encoding | None = None  # Where it is quantized. So are the next two.
+    tables: tuple[Tensor, ...] = ()  # Scales and the like, where they are not within `data`.
+    order: Tensor | None = None
 
 
 class MatrixForm(NamedTuple):
@@ -59,8 +61,8 @@ class MatrixForm(NamedTuple):
 
     outputs: int
     inputs: int
-    dtype: torch.dtype
-    groups: int  # How many scales an output has; 0 where it is dense.
+    dtype: torch.dtype | None  # It has this or, where it is quantized, an encoding.
+    encoding: Encoding | None
     gated: bool
     biased: bool
     activation: Activation | None
@@ -74,16 +76,16 @@ class MatrixForm(NamedTuple):
         activation: Activation | None,
     ) -> Self:
         """From the arguments of `Kernels.pack`."""
-        (outputs, inputs), dtype = weight.values.shape, weight.values.dtype
-        groups = weight.scales.shape[1] if isinstance(weight, Grouped) else 0
+        outputs, inputs = weight.values.shape
+        dtype = None if weight.encoding else weight.values.dtype
         gated, biased = gate is not None, bias is not None
         activation = activation or ("silu" if gated else None)
-        return cls(outputs, inputs, dtype, groups, gated, biased, activation)
+        return cls(outputs, inputs, dtype, weight.encoding, gated, biased, activation)
 
     def matching(self, matrix: Matrix) -> Matrix:
         """The matrix, if it has this form."""
-        groups, biased = int(matrix.scales is not None), matrix.bias is not None
-        shape = matrix.outputs, matrix.inputs, matrix.data.dtype, groups
+        dtype, biased = None if matrix.encoding else matrix.data.dtype, matrix.bias is not None
+        shape = matrix.outputs, matrix.inputs, dtype, matrix.encoding
         if (held := MatrixForm(*shape, matrix.gated, biased, matrix.activation)) != self:
             raise ValueError(f"Weights of {self} cannot replace those of {held}.")
         return matrix
@@ -126,7 +128,7 @@ class Kernels(ABC):
     # between them use every variant of a kernel. Empty where any batch may have its own.
     graph_sizes: tuple[int, ...] = ()
     asynchronous = False  # Whether a call returns before the device has done its work.
-    takes_grouped_weights = False  # Whether `pack` does, with one group for each output.
+    quantizes_drafts = False  # Whether a 16-bit draft runs faster as int8.
     # Logits exist for this many rows at a time, so scoring never takes tokens × vocabulary bytes.
     logit_rows = 96
     step_tokens = 256  # The default for --max-num-batched-tokens.

@@ -99,7 +99,7 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
     decoder = _load(kernels, target.config, weights, int8=False)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
-        drafter = _load(kernels, draft.config, draft_weights, int8=kernels.takes_grouped_weights)
+        drafter = _load(kernels, draft.config, draft_weights, int8=kernels.quantizes_drafts)
     named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
     return Models(
         decoder, drafter, capacity, named, target.vocabulary_hash, target.tokenizer_json()

@@ -34,7 +34,6 @@ _PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
 class CpuKernels(Kernels):
     device = torch.device("cpu")
     name = "cpu-1"
-    takes_grouped_weights = True
 
     def __init__(self, threads: int | None = None) -> None:
         check_cpu()
@@ -83,7 +82,7 @@ class CpuKernels(Kernels):
         learned: Tensor | None = None,
     ) -> None:
         tokens = (*_strided(slots.tokens), rows.slots, rows.positions)
-        weights = (*_strided(table.data), *self._scales(table), table.outputs, table.inputs)
+        weights = (*_strided(table.data), table.outputs, table.inputs)
         extras = (float(scale), *_optional(learned, self._ones))
         self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
 
@@ -111,7 +110,7 @@ class CpuKernels(Kernels):
         tiles = -(-rows // HEIGHT)
         work = matrix.inputs * row_bytes * tiles
         blocking = _blocking(rows, matrix.inputs, row_bytes)
-        weights = (matrix.inputs, *_strided(matrix.data), *self._scales(matrix), *blocking)
+        weights = (matrix.inputs, *_strided(matrix.data), *blocking)
         finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
         arguments = (
             self._interleaved(x, tiles),
@@ -201,9 +200,6 @@ class CpuKernels(Kernels):
         arguments = (*_strided(x), rows, tiles, inputs, self._tiled[-1])
         self._launch(Launch(matmul.interleave, tiles, arguments))
         return self._tiled[-1]
-
-    def _scales(self, matrix: Matrix) -> tuple[Tensor, int]:
-        return (self._ones, 0) if matrix.scales is None else _strided(matrix.scales)
 
     def _grain(self, items: int, item_bytes: int) -> int:
         """Items a ticket, so that each is worth its overhead and all threads get equally many."""

@@ -69,7 +69,6 @@ def _activate(x: Vector, activation: int) -> Vector:
 @inline
 def _finish(
     sums: Pointer,
-    scales: Pointer,
     bias: Pointer,
     biased: int,
     activation: int,
@@ -77,7 +76,6 @@ def _finish(
     out: Pointer,
     count: int,
 ) -> None:
-    store(sums, load(sums, WIDTH) * load(scales, WIDTH))
     if biased:
         store(sums, load(sums, WIDTH) + load(bias, WIDTH))
     if mode == GATE:
@@ -129,8 +127,6 @@ def linear(
     inputs: int,
     weights: Pointer,
     stream_stride: int,
-    scales: Pointer,
-    scales_stride: int,
     block: int,  # All inputs, or a multiple of ROUND.
     prefetch_distance: int,  # In weights, within each stream.
     bias: Pointer,
@@ -157,10 +153,10 @@ def linear(
             _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
     width = outputs_a_panel(mode == GATE)
     count = min(width, outputs - panel * width)
-    scales, bias = scales + panel * scales_stride, bias + biased * panel * WIDTH
+    bias = bias + biased * panel * WIDTH
     for row in range(rows):
         target = out + (row * out_stride + panel * width)
-        _finish(sums + row * WIDTH, scales, bias, biased, activation, mode, target, count)
+        _finish(sums + row * WIDTH, bias, biased, activation, mode, target, count)
 
 
 def embed(
@@ -172,8 +168,6 @@ def embed(
     positions: Pointer,
     weights: Pointer,
     stream_stride: int,
-    scales: Pointer,
-    scales_stride: int,
     vocab_size: int,
     width: int,
     factor: int,
@@ -186,7 +180,7 @@ def embed(
     token = tokens[slots[row] * tokens_stride + positions[row]]
     known = token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
-    scale = scales[panel * scales_stride + column] * real(factor)
+    scale = real(factor)
     weights = weights + panel * panel_size(width)
     for k in range(width):
         value = lane(load(weights + input_offset(k, stream_stride), WIDTH), column) * scale

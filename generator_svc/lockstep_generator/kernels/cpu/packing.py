@@ -12,7 +12,7 @@ from lockstep_generator.kernels.cpu.pointers import Pointer
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
 from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
-from lockstep_generator.kernels.sources import Grouped, WeightSource
+from lockstep_generator.kernels.sources import WeightSource
 
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
@@ -55,8 +55,6 @@ class Packer:
         into: Matrix | None,
     ) -> Matrix:
         form = MatrixForm.of(weight, gate, bias, activation)
-        if form.groups > 1:
-            raise ValueError(f"The CPU backend takes one scale an output, not {form.groups}.")
         matrix = form.matching(into) if into else self._new_matrix(form)
         parts = [weight] if gate is None else [gate, weight]
         share = plain(outputs_a_panel)(form.gated)
@@ -64,9 +62,6 @@ class Packer:
             these = slice(first, first + _PANELS_AT_ONCE)
             pieces = [part.values[these.start * share : these.stop * share] for part in parts]
             self._write_panels(_by_panel(pieces, share), matrix.data[:, these])
-        if matrix.scales is not None:
-            scales = [part.scales for part in parts if isinstance(part, Grouped)]
-            matrix.scales.copy_(_by_panel(scales, share).squeeze(2))
         if matrix.bias is not None and bias is not None:
             matrix.bias[: form.outputs] = bias
         return matrix
@@ -76,9 +71,8 @@ class Packer:
         size = panels * plain(panel_size)(form.inputs)
         data = self._allocate(STREAMS * (size + _STAGGER) * form.dtype.itemsize).view(form.dtype)
         data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
-        scales = torch.empty(panels, WIDTH) if form.groups else None
         bias = torch.zeros(panels * WIDTH) if form.biased else None
-        return Matrix(data, form.outputs, form.inputs, form.gated, scales, bias, form.activation)
+        return Matrix(data, form.outputs, form.inputs, form.gated, bias, form.activation)
 
     def _write_panels(self, rows: Tensor, out: Tensor) -> None:
         order = torch.arange(WIDTH)

@@ -17,7 +17,7 @@ def pack(
     into: Matrix | None,
 ) -> Matrix:
     form = MatrixForm.of(weight, gate, bias, activation)
-    if form.groups:
+    if form.encoding:
         raise ValueError("The CUDA backend takes no quantized weights.")
     matrix = form.matching(into) if into else _allocate(device, form)
     parts = [weight] if gate is None else [gate, weight]

@@ -12,7 +12,8 @@ _VALUES_AT_ONCE = 2**20  # Bounds the float32 copy that rounding makes.
 def quantize(weight: Tensor) -> Grouped:
     """Symmetric round-to-nearest: an output's largest weight becomes ±127."""
     outputs, inputs = weight.shape
-    result = Grouped(torch.empty(outputs, inputs, dtype=torch.int8), torch.empty(outputs, 1))
+    values = torch.empty(outputs, inputs, dtype=torch.int8)
+    result = Grouped(values, torch.empty(outputs, 1), bits=8, block=inputs)
     step = max(1, _VALUES_AT_ONCE // inputs)
     for first in range(0, outputs, step):
         these = slice(first, first + step)
