@@ -1,6 +1,5 @@
 """Calls a backend's kernels on plain CPU tensors, and gives plain CPU tensors back."""
 
-import pytest
 import torch
 
 from lockstep_generator.data.limits import Limits
@@ -9,7 +8,6 @@ from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.kernels.interface import HeadNorms, Rows, Scores
 from lockstep_generator.kernels.sources import Dense
-from lockstep_generator.models.formats.int8 import quantize
 from lockstep_generator.models.rotary import frequencies, rotary_table
 
 MAX_LENGTH = 640
@@ -39,10 +37,8 @@ def integers(kernels, values):
     return torch.tensor(values, dtype=torch.int32, device=kernels.device)
 
 
-def source(kernels, weight, quantized):
-    if quantized and not kernels.takes_grouped_weights:
-        pytest.skip("this backend takes no quantized weights")
-    return quantize(weight) if quantized else Dense(weight)
+def source(weight):
+    return Dense(weight) if isinstance(weight, torch.Tensor) else weight
 
 
 def linear(
@@ -51,18 +47,19 @@ def linear(
     weight,
     gate=None,
     onto=None,
-    quantized=False,
+    dtype=None,
     outputs=None,
     out_dtype=None,
     **finish,
 ):
-    gate = None if gate is None else source(kernels, gate, quantized)
-    matrix = kernels.pack(source(kernels, weight, quantized), gate=gate, **finish)
+    """A quantized weight needs the model's `dtype`."""
+    gate = None if gate is None else source(gate)
+    matrix, dtype = kernels.pack(source(weight), gate=gate, **finish), dtype or weight.dtype
     if onto is None:
-        out = blank(kernels, len(x), outputs or len(weight), out_dtype or weight.dtype)
+        out = blank(kernels, len(x), outputs or matrix.outputs, out_dtype or dtype)
     else:
         out = put(kernels, onto, torch.float32)
-    kernels.linear(put(kernels, x, weight.dtype), matrix, out, add=onto is not None)
+    kernels.linear(put(kernels, x, dtype), matrix, out, add=onto is not None)
     return out.cpu().float()
 
 
@@ -93,11 +90,12 @@ def layer_norm(kernels, x, weight, bias, dtype):
 
 def embed(kernels, weight, ids, positions, scale=1.0, learned=None):
     """Of those positions in a sequence of these ids."""
-    out = blank(kernels, len(positions), weight.shape[1], torch.float32)
+    table = kernels.pack(source(weight))
+    out = blank(kernels, len(positions), table.inputs, torch.float32)
     rows = Rows(integers(kernels, [0] * len(positions)), integers(kernels, positions))
     learned = None if learned is None else learned.to(kernels.device)
     slots = filled_slots(kernels, [Request(ids)], 10)
-    kernels.embed(kernels.pack(Dense(weight)), slots, rows, out, scale, learned)
+    kernels.embed(table, slots, rows, out, scale, learned)
     return out.cpu()
 
 

@@ -11,9 +11,7 @@ from tests.support.engines import random_requests
 from tests.support.kernels import assert_same_bits, randn
 
 
-@pytest.mark.parametrize(
-    "kind", ["plain", "gated", "added", "quantized", "biased", "gelu_gated", "logits"]
-)
+@pytest.mark.parametrize("kind", ["plain", "gated", "added", "biased", "gelu_gated", "logits"])
 def test_linear(kernels_by_threads, dtype, kind):
     x, weight = randn(70, 1100), randn(150, 1100, seed=1).to(dtype) / 32
     onto = randn(70, 150, seed=2)
@@ -23,7 +21,6 @@ def test_linear(kernels_by_threads, dtype, kind):
             "plain": {},
             "gated": {"gate": weight.flip(0)},
             "added": {"onto": onto[rows]},
-            "quantized": {"quantized": True},
             "biased": {"bias": randn(150, seed=3), "activation": "gelu"},
             "gelu_gated": {"gate": weight.flip(0), "activation": "gelu"},
             "logits": {"out_dtype": torch.float32},

@@ -3,26 +3,34 @@
 import pytest
 import torch
 
-from lockstep_generator.kernels.sources import Dense, Grouped
+from lockstep_generator.kernels.sources import Dense
 from tests.support import kernels as call
 from tests.support.kernels import assert_same_bits, randn
+from tests.support.quantized import random_source
 
 
-@pytest.mark.parametrize("quantized", [False, True], ids=["dense", "quantized"])
+@pytest.mark.parametrize("form", ["dense", "q4_0", "gptq_act_order"])
 @pytest.mark.parametrize("kind", ["plain", "biased", "gated"])
-def test_a_captured_matmul_uses_the_weights_that_are_packed_in_later(
-    kernels, dtype, kind, quantized
-):
+def test_a_captured_matmul_uses_the_weights_that_are_packed_in_later(kernels, dtype, kind, form):
     def pack(seed, **options):
-        weight, gate = ((seed * randn(97, 70, seed=seed + i) / 8).to(dtype) for i in (0, 9))
+        weight, gate = (
+            Dense((seed * randn(97, 70, seed=it) / 8).to(dtype))
+            if form == "dense"
+            else random_source(form, 97, 70, it)
+            for it in (seed, seed + 9)
+        )
         if kind == "biased":
             options |= {"bias": randn(97, seed=seed), "activation": "gelu"}
         if kind == "gated":
-            options["gate"] = call.source(kernels, gate, quantized)
-        return kernels.pack(call.source(kernels, weight, quantized), **options)
+            options["gate"] = gate
+        return kernels.pack(weight, **options)
 
     def addresses(matrix):
-        return [it.data_ptr() for it in (matrix.data, matrix.scales, matrix.bias) if it is not None]
+        return [
+            it.data_ptr()
+            for it in (matrix.data, *matrix.tables, matrix.bias, matrix.order)
+            if it is not None
+        ]
 
     x = call.put(kernels, randn(5, 70), dtype)
     out, fresh = (call.blank(kernels, 5, 97, dtype) for _ in range(2))
@@ -46,8 +54,9 @@ def test_a_captured_matmul_uses_the_weights_that_are_packed_in_later(
         {"gate": Dense(torch.ones(97, 70))},
         {"bias": torch.ones(97)},
         {"activation": "gelu"},
+        {"weight": random_source("q8_0", 97, 70)},
     ],
-    ids=["outputs", "inputs", "dtype", "gate", "bias", "activation"],
+    ids=["outputs", "inputs", "dtype", "gate", "bias", "activation", "encoding"],
 )
 def test_weights_of_another_form_are_refused_before_any_is_written(kernels, change):
     matrix = kernels.pack(Dense(randn(97, 70)))
@@ -55,8 +64,3 @@ def test_weights_of_another_form_are_refused_before_any_is_written(kernels, chan
     with pytest.raises(ValueError, match="cannot replace"):
         kernels.pack(**{"weight": Dense(torch.ones(97, 70))} | change, into=matrix)
     assert torch.equal(matrix.data, before)
-
-
-def test_groups_that_no_kernel_reads_are_refused(kernels):
-    with pytest.raises(ValueError, match="backend takes"):
-        kernels.pack(Grouped(torch.ones(8, 64, dtype=torch.int8), torch.ones(8, 2)))

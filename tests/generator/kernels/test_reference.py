@@ -12,7 +12,6 @@ from torch.nn.functional import gelu, scaled_dot_product_attention, silu
 
 from lockstep_generator.data import noise
 from lockstep_generator.data.request import Request, Sampling
-from lockstep_generator.models.formats.int8 import quantize
 from tests.support import kernels as call
 from tests.support.engines import random_ids, random_requests
 from tests.support.kernels import randn
@@ -55,19 +54,6 @@ def test_linear_with_a_bias_or_gelu(kernels, dtype):
         ({"gate": gate, "activation": "gelu"}, product * gelu(gates, approximate="tanh")),
     ):
         assert_near(call.linear(kernels, x, weight, **options), expected, held)
-
-
-def test_linear_with_quantized_weights(kernels, dtype):
-    x, bias = randn(8, 301).to(activations(kernels, dtype)), randn(4200, seed=4)
-    weight, gate = ((randn(4200, 301, seed=s) / 301**0.5).to(dtype) for s in (1, 2))
-    weight[5] = 0
-    stored = [quantize(matrix) for matrix in (weight, gate)]
-    product, gates = (x.double() @ (it.values * it.scales.double()).T for it in stored)
-    assert_near(
-        call.linear(kernels, x, weight, gate, quantized=True), product * silu(gates), x.dtype
-    )
-    assert_near(call.linear(kernels, x, weight, bias=bias, quantized=True), product + bias, x.dtype)
-    assert (product - x.double() @ weight.double().T).abs().max() < 0.05
 
 
 def test_embed(kernels, dtype):

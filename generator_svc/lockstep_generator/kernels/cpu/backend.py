@@ -12,6 +12,8 @@ from lockstep_generator.kernels.cpu.compiler import check_cpu, plain
 from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
 from lockstep_generator.kernels.cpu.packing import Packer
 from lockstep_generator.kernels.cpu.panels import STREAMS, outputs_a_panel
+from lockstep_generator.kernels.cpu.quantized.dot import usable_instruction_sets
+from lockstep_generator.kernels.cpu.quantized.launches import QuantizedLaunches
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
 from lockstep_generator.kernels.cpu.vectors import LANES
@@ -27,20 +29,23 @@ from lockstep_generator.kernels.interface import (
 )
 from lockstep_generator.kernels.sources import WeightSource
 
-_TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
 _PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
 
 
 class CpuKernels(Kernels):
     device = torch.device("cpu")
     name = "cpu-1"
+    quantizes_drafts = True
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, instruction_set: str | None = None) -> None:
+        """`instruction_set` is for quantized weights: by default, the fastest that the CPU has."""
         check_cpu()
         self._team = Team(threads or usable_cores())
         self._packer = Packer(self._team)
         self._recording: list[Launch] | None = None
-        self._tiled = [torch.empty(0)]  # Outgrown ones stay, since captured programs use them.
+        self._staged = [torch.empty(0)]  # Outgrown ones stay, since captured programs use them.
+        instruction_set = instruction_set or usable_instruction_sets()[0]
+        self._quantized = QuantizedLaunches(self._team, instruction_set, self._staging)
         self._ones = torch.ones(WIDTH)
 
     def free_memory(self) -> int:
@@ -82,9 +87,12 @@ class CpuKernels(Kernels):
         learned: Tensor | None = None,
     ) -> None:
         tokens = (*_strided(slots.tokens), rows.slots, rows.positions)
+        results = (float(scale), *_optional(learned, self._ones), *_strided(out))
+        if table.encoding:
+            self._launch(self._quantized.embed(table, len(rows), tokens, results))
+            return
         weights = (*_strided(table.data), table.outputs, table.inputs)
-        extras = (float(scale), *_optional(learned, self._ones))
-        self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *extras, *_strided(out))))
+        self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *results)))
 
     def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
         arguments = (*_strided(x), picks, x.shape[1], *_strided(out))
@@ -105,13 +113,17 @@ class CpuKernels(Kernels):
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
         rows, outputs = out.shape
         mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
+        finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
+        if matrix.encoding:
+            for launch in self._quantized.linear(x, matrix, outputs, (*finish, *_strided(out))):
+                self._launch(launch)
+            return
         panels = -(-outputs // plain(outputs_a_panel)(matrix.gated))
         row_bytes = WIDTH * matrix.data.element_size()
         tiles = -(-rows // HEIGHT)
         work = matrix.inputs * row_bytes * tiles
         blocking = _blocking(rows, matrix.inputs, row_bytes)
         weights = (matrix.inputs, *_strided(matrix.data), *blocking)
-        finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
         arguments = (
             self._interleaved(x, tiles),
             rows,
@@ -121,7 +133,7 @@ class CpuKernels(Kernels):
             *_strided(out),
             outputs,
         )
-        grain = self._grain(panels, work)
+        grain = self._team.grain(panels, work)
         self._launch(Launch(matmul.linear, panels, arguments, grain, rows * WIDTH, matrix.data))
 
     def attention(
@@ -144,7 +156,7 @@ class CpuKernels(Kernels):
         )
         norming = (norms.weights, 1, float(norms.epsilon)) if norms else (self._ones, 0, 0.0)
         storing = (*shared, rotary, float(scale or head_dim**-0.5), *norming)
-        grain = self._grain(heads, len(rows) * head_dim * 64)
+        grain = self._team.grain(heads, len(rows) * head_dim * 64)
         self._launch(Launch(attention.rotate_and_store, heads, storing, grain))
 
         items = heads * -(-len(rows) // attention.ROWS_AN_ITEM)
@@ -195,17 +207,15 @@ class CpuKernels(Kernels):
         rows, inputs = x.shape
         if rows == 1:
             return x
-        if x.numel() > len(self._tiled[-1]):
-            self._tiled.append(torch.empty(2 ** x.numel().bit_length()))
-        arguments = (*_strided(x), rows, tiles, inputs, self._tiled[-1])
-        self._launch(Launch(matmul.interleave, tiles, arguments))
-        return self._tiled[-1]
+        tiled = self._staging(x.numel())
+        self._launch(Launch(matmul.interleave, tiles, (*_strided(x), rows, tiles, inputs, tiled)))
+        return tiled
 
-    def _grain(self, items: int, item_bytes: int) -> int:
-        """Items a ticket, so that each is worth its overhead and all threads get equally many."""
-        threads = self._team.size
-        rounds = -(-items * item_bytes // (_TICKET_BYTES * threads))
-        return -(-items // (rounds * threads))
+    def _staging(self, size: int) -> Tensor:
+        """Room for a matmul's input, in the order in which it is read."""
+        if size > len(self._staged[-1]):
+            self._staged.append(torch.empty(2 ** size.bit_length()))
+        return self._staged[-1]
 
 
 def _blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:

@@ -70,5 +70,5 @@ def _files(folder: Path) -> dict[str, bytes]:
 @functools.cache
 def _sources_digest() -> str:
     """Of all kernel sources, since Numba misses a change to a file that a kernel calls into."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]

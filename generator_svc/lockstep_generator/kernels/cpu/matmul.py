@@ -60,7 +60,7 @@ def _multiply(
 
 
 @inline
-def _activate(x: Vector, activation: int) -> Vector:
+def activate(x: Vector, activation: int) -> Vector:
     """Both are x times a sigmoid, since (1 + tanh u) / 2 is the sigmoid of 2u."""
     z = x * fma(x * x, GELU_CUBIC, GELU_LINEAR) if activation == GELU else x
     return x / (exp(0.0 - z) + 1.0)
@@ -79,9 +79,9 @@ def _finish(
     if biased:
         store(sums, load(sums, WIDTH) + load(bias, WIDTH))
     if mode == GATE:
-        store(sums, _activate(load(sums, HALF), activation) * load(sums + HALF, HALF))
+        store(sums, activate(load(sums, HALF), activation) * load(sums + HALF, HALF))
     elif activation != NONE:
-        store(sums, _activate(load(sums, WIDTH), activation))
+        store(sums, activate(load(sums, WIDTH), activation))
     if mode == ADD:
         store(sums, load(sums, WIDTH) + load(out, WIDTH))
     if count == WIDTH:
@@ -94,7 +94,7 @@ def _finish(
 
 
 @inline
-def _rows_of(tile: int, tiles: int, rows: int) -> tuple[int, int]:
+def rows_of(tile: int, tiles: int, rows: int) -> tuple[int, int]:
     """A tile's first row and its height. Heights differ by one at most."""
     height, taller = divmod(rows, tiles)
     return tile * height + min(tile, taller), height + (tile < taller)
@@ -111,7 +111,7 @@ def interleave(
     out: Pointer,
 ) -> None:
     """Lay a tile's rows out as [input][row], so that multiplying computes no addresses."""
-    first, height = _rows_of(tile, tiles, rows)
+    first, height = rows_of(tile, tiles, rows)
     x, out = x + first * x_stride, out + first * inputs
     for row in range(height):
         for k in range(inputs):
@@ -147,7 +147,7 @@ def linear(
         depth = min(block, inputs - k)
         here = weights + (panel * panel_size(inputs) + k // STREAMS * WIDTH)
         for tile in range(tiles):
-            row, height = _rows_of(tile, tiles, rows)
+            row, height = rows_of(tile, tiles, rows)
             ahead = here + (prefetch_distance + tile * share * (depth // ROUND))
             saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
             _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)

@@ -1,18 +1,27 @@
 """Lays weights out in the panels that matmul reads."""
 
 import contextlib
+import math
 import mmap
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.kernels.cpu.compiler import plain
-from lockstep_generator.kernels.cpu.panels import STREAMS, input_offset, outputs_a_panel, panel_size
+from lockstep_generator.kernels.cpu.panels import (
+    STREAMS,
+    by_panel,
+    input_offset,
+    outputs_a_panel,
+    panel_size,
+)
 from lockstep_generator.kernels.cpu.pointers import Pointer
+from lockstep_generator.kernels.cpu.quantized.layout import PANEL
+from lockstep_generator.kernels.cpu.quantized.packing import matrix_shape, write_panels
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
 from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
-from lockstep_generator.kernels.sources import WeightSource
+from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource
 
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
@@ -57,28 +66,45 @@ class Packer:
         form = MatrixForm.of(weight, gate, bias, activation)
         matrix = form.matching(into) if into else self._new_matrix(form)
         parts = [weight] if gate is None else [gate, weight]
-        share = plain(outputs_a_panel)(form.gated)
-        for first in range(0, matrix.data.shape[1], _PANELS_AT_ONCE):
-            these = slice(first, first + _PANELS_AT_ONCE)
-            pieces = [part.values[these.start * share : these.stop * share] for part in parts]
-            self._write_panels(_by_panel(pieces, share), matrix.data[:, these])
+        if quantized := [part for part in parts if not isinstance(part, Dense)]:
+            write_panels(self._team, quantized, matrix.data)
+        else:
+            self._write_dense(parts, matrix.data)
+        if matrix.order is not None and isinstance(weight, Grouped) and weight.order is not None:
+            matrix.order.copy_(weight.order)
         if matrix.bias is not None and bias is not None:
             matrix.bias[: form.outputs] = bias
         return matrix
 
     def _new_matrix(self, form: MatrixForm) -> Matrix:
+        bias = torch.zeros(form.outputs + max(WIDTH, PANEL)) if form.biased else None
+        described = form.outputs, form.inputs, form.gated, bias, form.activation
+        if form.encoding:
+            shape = matrix_shape(form.encoding, form.outputs * (1 + form.gated), form.inputs)
+            data = self._allocate(math.prod(shape)).view(torch.int8).view(shape)
+            order = torch.zeros(form.inputs, dtype=torch.int32)
+            return Matrix(
+                data, *described, form.encoding, (), order if form.encoding.is_reordered else None
+            )
+        assert form.dtype is not None
         panels = -(-form.outputs // plain(outputs_a_panel)(form.gated))
         size = panels * plain(panel_size)(form.inputs)
         data = self._allocate(STREAMS * (size + _STAGGER) * form.dtype.itemsize).view(form.dtype)
         data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
-        bias = torch.zeros(panels * WIDTH) if form.biased else None
-        return Matrix(data, form.outputs, form.inputs, form.gated, bias, form.activation)
+        return Matrix(data, *described)
+
+    def _write_dense(self, parts: list[WeightSource], data: Tensor) -> None:
+        share = WIDTH // len(parts)
+        for first in range(0, data.shape[1], _PANELS_AT_ONCE):
+            these = slice(first, first + _PANELS_AT_ONCE)
+            pieces = [part.values[these.start * share : these.stop * share] for part in parts]
+            self._write_panels(by_panel(pieces, WIDTH), data[:, these])
 
     def _write_panels(self, rows: Tensor, out: Tensor) -> None:
         order = torch.arange(WIDTH)
         if rows.dtype == torch.bfloat16:
             order = order.view(2, -1).T.contiguous()  # As `vectors.load` expects.
-        bits = {1: torch.int8, 2: torch.int16, 4: torch.int32}[rows.element_size()]
+        bits = {2: torch.int16, 4: torch.int32}[rows.element_size()]
         arguments = (rows.view(bits), order, rows.shape[2], out.view(bits), out.stride(0))
         self._team.run(Program([Launch(_transpose, len(rows), arguments)]))
 
@@ -93,10 +119,3 @@ class Packer:
             self._spare = spare[-spare.data_ptr() % _HUGE_PAGE :]
         taken, self._spare = self._spare[:size], self._spare[size + -size % 64 :]
         return taken
-
-
-def _by_panel(parts: list[Tensor], share: int) -> Tensor:
-    """[panels, WIDTH, columns]: `share` rows of each part a panel, padded with zeros."""
-    if missing := -len(parts[0]) % share:
-        parts = [torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in parts]
-    return torch.cat([part.reshape(-1, share, part.shape[1]) for part in parts], dim=1)

@@ -5,6 +5,9 @@ RUN at a time, to STREAMS distant parts of memory, since a core reads several st
 one. So the layout is [stream][panel][input][WIDTH].
 """
 
+import torch
+from torch import Tensor
+
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.tiles import WIDTH
 
@@ -28,3 +31,11 @@ def panel_size(inputs: int) -> int:
 def input_offset(k: int, stream_stride: int) -> int:
     """Where input k's weights are, from its panel's start in the first stream."""
     return k // RUN % STREAMS * stream_stride + (k // ROUND * RUN + k % RUN) * WIDTH
+
+
+def by_panel(parts: list[Tensor], width: int) -> Tensor:
+    """[panels, width, columns]: each panel has as many rows of each part, padded with zeros."""
+    share = width // len(parts)
+    if missing := -len(parts[0]) % share:
+        parts = [torch.nn.functional.pad(part, (0, 0, 0, missing)) for part in parts]
+    return torch.cat([part.reshape(-1, share, part.shape[1]) for part in parts], dim=1)

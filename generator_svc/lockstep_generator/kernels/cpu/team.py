@@ -36,7 +36,8 @@ from lockstep_generator.kernels.cpu.pointers import (
 )
 from lockstep_generator.kernels.cpu.tables import tables_type
 
-Argument: TypeAlias = Tensor | int | float | tuple[Tensor, ...]  # A tuple is named: tables.py.
+# A tuple is a named one (tables.py). A Numba type only says which variant of a kernel to compile.
+Argument: TypeAlias = Tensor | int | float | tuple[Tensor, ...] | types.Type
 
 # The words of a launch. Its tickets are those from _FIRST up to _END, counted within the program.
 _CODE, _FIRST, _END, _ITEMS, _GRAIN = range(5)
@@ -47,6 +48,7 @@ _DRAWN, _DONE, _ISSUED, _PROGRAM, _ORIGIN, _SCRATCH, _SCRATCH_BYTES = 0, 16, 32,
 
 _PAUSES_BEFORE_YIELDING = 2000
 _IDLE_YIELDS = 1000  # Under a millisecond: it bridges the Python between two programs.
+_TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
 _MOST_PREFETCH_BYTES = 2**16  # Of each stream.
 _POINTERS = {
     getattr(torch, name): PointerType(name)
@@ -170,6 +172,8 @@ class Program:
             row[: _ARGUMENTS + len(words)] = head + words
 
     def _as_word(self, argument: Argument) -> tuple[Any, int]:
+        if isinstance(argument, types.Type):
+            return argument, 0
         if isinstance(argument, int):
             return types.int64, argument
         if isinstance(argument, float):
@@ -208,6 +212,11 @@ class Team:
         if program.tickets > 1:
             self._wake()
         self._issue(self._shared.data_ptr(), program.address, program.tickets)
+
+    def grain(self, items: int, item_bytes: int) -> int:
+        """Items a ticket, so that each is worth its overhead and all threads get equally many."""
+        rounds = -(-items * item_bytes // (_TICKET_BYTES * self.size))
+        return -(-items // (rounds * self.size))
 
     def close(self) -> None:
         self._closed = True

@@ -140,7 +140,7 @@ def emit_load(builder: Any, pointer: Any, kind: PointerType, lanes: int) -> Any:
     value = builder.load(stored, align=1)
     if kind.element == "float32":
         return value
-    return (builder.fpext if kind.element == "float16" else builder.sitofp)(value, result)
+    return builder.fpext(value, result)
 
 
 def emit_store(builder: Any, pointer: Any, value: Any) -> None:
