@@ -6,6 +6,7 @@ A schema is a caller's JSON, so any keyword may hold a value of the wrong kind.
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -22,6 +23,8 @@ _UNNAMED = (
 )
 #: Every keyword that holds subschemas which apply to a value.
 APPLICATORS = (*_NAMED, *_UNNAMED)
+
+_MAX_TAGS, _MAX_TAG_VALUES = 8, 32
 
 
 def children(root: Json, node: Json, path: str = "#") -> Iterator[tuple[str, str, Json]]:
@@ -65,39 +68,50 @@ def resolve(root: Json, reference: object) -> Any:
     return node
 
 
-def is_discriminated(root: Json, branches: object) -> bool:
-    """Whether these are objects that a required property's constant strings tell apart."""
-    if not isinstance(branches, list) or not branches:
+class Unions:
+    """Finds the discriminated unions of one schema, in time linear in its size."""
+
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._known: dict[int, dict[str, list[str]]] = {}
+
+    def is_discriminated(self, branches: object) -> bool:
+        """Whether these are objects that a required property's constant strings tell apart."""
+        if not isinstance(branches, list) or not branches:
+            return False
+        tags = [self._tags(branch) for branch in branches]
+        for name in islice(tags[0], _MAX_TAGS):
+            if all(name in it for it in tags):
+                values = [value for it in tags for value in it[name]]
+                if len(values) == len(set(values)):
+                    return True
         return False
-    tags = [_tags(root, branch) for branch in branches]
-    for name in set(tags[0]).intersection(*tags):
-        values = [value for it in tags for value in it[name]]
-        if len(values) == len(set(values)):
-            return True
-    return False
 
+    def _tags(self, branch: object) -> dict[str, list[str]]:
+        """An object's required properties that can only be a few strings, and those strings."""
+        node = self._target(branch)
+        properties, required = node.get("properties"), node.get("required")
+        if node.get("type") != "object" or not (
+            isinstance(properties, dict) and isinstance(required, list)
+        ):
+            return {}
+        if id(node) not in self._known:
+            names = dict.fromkeys(it for it in required if isinstance(it, str))
+            tags = {name: self._strings(properties.get(name)) for name in names}
+            self._known[id(node)] = {name: values for name, values in tags.items() if values}
+        return self._known[id(node)]
 
-def _tags(root: Json, branch: object) -> dict[str, list[str]]:
-    """An object's required properties that can only be certain strings."""
-    node = _target(root, branch)
-    properties, required = node.get("properties"), node.get("required")
-    if node.get("type") != "object" or not (
-        isinstance(properties, dict) and isinstance(required, list)
-    ):
-        return {}
-    tags = {}
-    for name in (it for it in required if isinstance(it, str)):
-        tag = _target(root, properties.get(name))
-        values = [tag["const"]] if "const" in tag else tag.get("enum")
-        if isinstance(values, list) and all(isinstance(it, str) for it in values):
-            tags[name] = values
-    return tags
+    def _strings(self, schema: object) -> list[str]:
+        node = self._target(schema)
+        values = [node["const"]] if "const" in node else node.get("enum")
+        if not isinstance(values, list) or len(values) > _MAX_TAG_VALUES:
+            return []
+        return values if all(isinstance(it, str) for it in values) else []
 
-
-def _target(root: Json, node: object) -> Json:
-    if isinstance(node, dict) and "$ref" in node:
-        node = resolve(root, node["$ref"])
-    return node if isinstance(node, dict) else {}
+    def _target(self, node: object) -> Json:
+        if isinstance(node, dict) and "$ref" in node:
+            node = resolve(self._root, node["$ref"])
+        return node if isinstance(node, dict) else {}
 
 
 def _escape(name: str) -> str:

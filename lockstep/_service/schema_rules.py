@@ -13,7 +13,7 @@ from lockstep._service.json_schema import (
     APPLICATORS,
     COMBINATORS,
     Json,
-    is_discriminated,
+    Unions,
     resolve,
     subschemas,
 )
@@ -88,8 +88,9 @@ def enforceable(schema: Json, strict: bool, check: Check) -> Json:
         return schema
     nodes = subschemas(schema)  # Before any rewriting, so that the paths are the caller's.
     written = {f"{path}/{keyword}" for path, node in nodes for keyword in node}
+    unions = Unions(schema)
     for _, node in nodes:
-        _rewrite(schema, node)
+        _rewrite(schema, node, unions)
     if not strict:  # llguidance then skips the keywords and formats that it lacks.
         options = schema.get("x-guidance")
         schema["x-guidance"] = (options if isinstance(options, dict) else {}) | {"lenient": True}
@@ -108,7 +109,7 @@ def enforceable(schema: Json, strict: bool, check: Check) -> Json:
     return {key: schema[key] for key in ("type", "x-guidance") if key in schema}
 
 
-def _rewrite(root: Json, node: Json) -> None:
+def _rewrite(root: Json, node: Json, unions: Unions) -> None:
     """Drop what constrains nothing, and say the rest in keywords that llguidance has."""
     for keyword in [it for it in node if _is_idle(node, it)]:
         del node[keyword]
@@ -117,7 +118,7 @@ def _rewrite(root: Json, node: Json) -> None:
         for keyword in [it for it in node if it not in _CONSTRAINING and it not in _STRUCTURAL]:
             del node[keyword]
     _rewrite_format(node)
-    if "anyOf" not in node and is_discriminated(root, node.get("oneOf")):
+    if "anyOf" not in node and unions.is_discriminated(node.get("oneOf")):
         node["anyOf"] = node.pop("oneOf")
     if _allows_all(node.get("not")):
         _replace(node, "not", False)

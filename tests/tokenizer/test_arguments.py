@@ -85,3 +85,15 @@ def test_the_branches_of_an_ambiguous_one_of_stay_as_they_are():
 def test_a_malformed_schema_is_left_for_the_generator_to_judge(value):
     for keyword in ("properties", "required", "$ref", "allOf", "oneOf", "minProperties"):
         assert closed(CITY | {keyword: value}).keys() >= {"properties", keyword}
+
+
+def test_many_uses_of_one_large_definition_cost_no_more_than_their_size():
+    """At a cost of uses × size, this would outlast the test's timeout."""
+    names = [f"n{at}" for at in range(20_000)]
+    large = having(*names, **{name: {"const": "a"} for name in names})
+    schema = {"allOf": [{"oneOf": [ref("large")]} for _ in names], "$defs": {"large": large}}
+    schema["properties"] = {"x": {"anyOf": [{"oneOf": [ref("large")]} for _ in names]}}
+    assert list(closed(schema)["properties"]) == ["x", *names]
+    assert closed(having(x=schema["properties"]["x"]) | {"$defs": schema["$defs"]})["$defs"] == {
+        "large": large | {"additionalProperties": False}
+    }

@@ -7,7 +7,7 @@ allowed to will invent some.
 import copy
 from collections.abc import Iterable
 
-from lockstep._service.json_schema import COMBINATORS, Json, children, is_discriminated
+from lockstep._service.json_schema import COMBINATORS, Json, Unions, children
 
 _IN_PLACE = ("$ref", *COMBINATORS)
 #: With one of these, a schema has its own say on which properties there may be.
@@ -44,25 +44,25 @@ def _by_use(root: Json) -> tuple[dict[int, Json], dict[int, Json]]:
     """By id, the subschemas that describe a value alone, and those that do so with others."""
     alone: dict[int, Json] = {}
     shared: dict[int, Json] = {}
-    pending = [(root, True)]
+    pending, unions = [(root, True)], Unions(root)
     while pending:
         node, is_alone = pending.pop()
         seen = alone if is_alone else shared
         if id(node) not in seen:
             seen[id(node)] = node
-            is_alone = is_alone and not _is_composite(root, node)
+            is_alone = is_alone and not _is_composite(node, unions)
             pending += [
                 (it, is_alone and key in _DESCRIBING) for key, _, it in children(root, node)
             ]
     return alone, shared
 
 
-def _is_composite(root: Json, node: Json) -> bool:
+def _is_composite(node: Json, unions: Unions) -> bool:
     parts = sum(it in node for it in ("$ref", "anyOf", "oneOf"))
     parts += len(node["allOf"]) if isinstance(node.get("allOf"), list) else 0
     parts += any(it in node for it in ("properties", "required", "items", *_DECIDES_NAMES))
     # Closing the branches of any other `oneOf` would let through a value that matches two.
-    return parts > 1 or ("oneOf" in node and not is_discriminated(root, node["oneOf"]))
+    return parts > 1 or ("oneOf" in node and not unions.is_discriminated(node["oneOf"]))
 
 
 def _parts(root: Json) -> list[Json]:
@@ -78,12 +78,12 @@ def _parts(root: Json) -> list[Json]:
 
 def _close(node: Json, parts: list[Json]) -> None:
     declared = [it["properties"] for it in parts if isinstance(it.get("properties"), dict)]
-    names = [name for it in declared for name in it]
-    names += [name for it in parts for name in _strings(it.get("required"))]
-    if declared and not any(_invites_more(it, len(set(names))) for it in parts):
-        own = node.setdefault("properties", {})
+    names = {name: True for it in declared for name in it}
+    names |= {name: True for it in parts for name in _strings(it.get("required"))}
+    if declared and not any(_invites_more(it, len(names)) for it in parts):
+        own = node.get("properties", {})
         if isinstance(own, dict):
-            own |= {name: True for name in names if name not in own}
+            node["properties"] = names | own
             node["additionalProperties"] = False
 
 
