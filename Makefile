@@ -9,6 +9,12 @@ REPORT ?= gpu-report
 WHEELS ?= .whl
 # The Python of the GPU machine that `make wheels` fetches for.
 WHEELS_PYTHON ?= 3.12
+# Quick tests that between them reach every direct dependency.
+FLOOR_TESTS := tests/test_hub.py tests/test_serving.py tests/tokenizer/test_mislabelled.py \
+  tests/tokenizer/test_chat.py tests/gateway/test_operations.py tests/gateway/test_requests.py \
+  tests/gateway/test_routes.py tests/gateway/test_streams.py tests/gateway/test_lifecycle.py \
+  tests/generator/test_loading.py tests/generator/test_grammar.py \
+  tests/generator/kernels/test_reference.py tests/e2e/test_scoring.py
 
 .PHONY: install serve test test-floors check-cuda gpu wheels rehearse-gpu bench bench-scoring lint format stubs
 
@@ -54,7 +60,6 @@ serve: install
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
-# Quick tests that reach every direct dependency.
 test-floors: .venv-floors/.installed
 	.venv-floors/bin/pytest --numprocesses 2 --dist loadfile $(FLOOR_TESTS) $(ARGS)
 
@@ -62,8 +67,7 @@ test-floors: .venv-floors/.installed
 check-cuda: .venv/.installed-cuda
 	$(BIN)/pytest --device cuda tests/generator/kernels/test_invariance.py \
 	  tests/generator/kernels/test_reference.py tests/generator/kernels/test_masks.py \
-	  tests/generator/test_self_test.py \
-	  tests/generator/cuda $(ARGS)
+	  tests/generator/test_self_test.py tests/generator/cuda $(ARGS)
 
 # It installs and downloads nothing: make gpu REPORT=/tmp/out STEPS="bits benchmark"
 gpu:
