@@ -12,8 +12,8 @@ WHEELS_PYTHON ?= 3.12
 # Quick tests that between them reach every direct dependency.
 FLOOR_TESTS := tests/test_hub.py tests/test_serving.py tests/tokenizer/test_mislabelled.py \
   tests/tokenizer/test_chat.py tests/gateway/test_operations.py tests/gateway/test_requests.py \
-  tests/gateway/test_routes.py tests/gateway/test_streams.py tests/gateway/test_lifecycle.py \
-  tests/generator/test_loading.py tests/generator/test_grammar.py \
+  tests/gateway/test_routes.py tests/gateway/test_fields.py tests/gateway/test_lifecycle.py \
+  tests/gateway/test_streams.py tests/generator/test_loading.py tests/generator/test_grammar.py \
   tests/generator/kernels/test_reference.py tests/e2e/test_scoring.py
 
 .PHONY: install serve test test-floors check-cuda gpu wheels rehearse-gpu bench bench-scoring lint format stubs
