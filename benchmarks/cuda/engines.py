@@ -21,6 +21,7 @@ from lockstep_generator.startup.assembly import build_engine
 from lockstep_generator.startup.capacity import Capacity
 from lockstep_generator.startup.loading import Models
 
+_ARRIVALS = 4  # Room for so many arriving prompts at once.
 _VLLM_MEMORY_SHARE = 0.7  # Leaves room for what this process still holds.
 
 
@@ -39,8 +40,7 @@ class Job:
 
     @property
     def sequences(self) -> int:
-        """Room for the prompts that arrive, too."""
-        return max(len(it.lengths) + 2 * bool(it.arriving) for it in self.workloads)
+        return max(len(it.lengths) + _ARRIVALS * bool(it.arriving) for it in self.workloads)
 
     def config(self) -> LlamaConfig:
         return LlamaConfig(
@@ -71,10 +71,9 @@ class Lockstep(Contender):
         guesses = max(it.guesses for it in job.workloads)
         target = Decoder(rig.kernels, SHAPES[job.model], rig.weights)
         draft = Decoder(rig.kernels, SHAPES[job.draft], rig.weights) if guesses else None
-        pages = max(
-            sum(pages_for(n + job.tokens + guesses) for n in (*it.lengths, *[it.arriving] * 2))
-            for it in job.workloads
-        )
+        lengths = [(*it.lengths, *[it.arriving] * _ARRIVALS) for it in job.workloads]
+        pages = max(sum(pages_for(n + job.tokens + guesses) for n in each) for each in lengths)
+        pages += pages // 4  # So that no prompt is evicted between one run and the next.
         settings = Settings(
             speculate=guesses or "off",
             max_num_seqs=job.sequences,

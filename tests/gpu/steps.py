@@ -41,10 +41,10 @@ def stages(on_gpu: bool) -> dict[str, list[Step]]:
     `bits` also leaves the kernels of real shapes in Triton's cache, for the benchmark.
     """
 
-    def pytest(name: str, share_of_cores: float, *paths: str) -> Step:
+    def pytest(name: str, most_workers: int, *paths: str) -> Step:
         options = ["--device=cuda", "-q", "--tb=short", "--durations=3", "-p", "no:cacheprovider"]
         options += ["-o", "timeout=0"]  # The step has its own limit.
-        workers = min(round(share_of_cores * len(os.sched_getaffinity(0))), 8)
+        workers = min(most_workers, len(os.sched_getaffinity(0)))
         if workers > 1 and find_spec("xdist"):
             options += [f"--numprocesses={workers}", "--dist=worksteal"]
         return Step(name, (sys.executable, "-m", "pytest", *options, *paths))
@@ -55,9 +55,9 @@ def stages(on_gpu: bool) -> dict[str, list[Step]]:
 
     return {
         "checks": [
-            pytest("suites", 7 / 16, *SUITES),
-            pytest("promise", 4 / 16, "tests/generator/test_promise.py"),
-            pytest("bits", 4 / 16, "tests/gpu/test_real_shapes.py"),
+            pytest("suites", 7 if on_gpu else 2, *SUITES),
+            pytest("promise", 4 if on_gpu else 1, "tests/generator/test_promise.py"),
+            pytest("bits", 4 if on_gpu else 1, "tests/gpu/test_real_shapes.py"),
             module("services", "tests.gpu.services"),
         ],
         "tiles": [module("tiles", "benchmarks.cuda.tiles", _TOY_TILES)],
