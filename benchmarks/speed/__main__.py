@@ -1,4 +1,4 @@
-"""python -m benchmarks.speed [WORK ...] [--url URL] [--chart FILE]
+"""python -m benchmarks.speed [WORK ...] [--weights KIND ...] [--url URL] [--chart FILE]
 
 The table goes to stdout, and each figure to stderr as it is measured. A peer that is not
 installed is left out.
@@ -19,7 +19,7 @@ from benchmarks.speed import chart, prompts
 from benchmarks.speed.ceilings import Ceilings
 from benchmarks.speed.contenders import Direct, Job, LlamaCpp, Server, Transformers
 from benchmarks.speed.footprint import measure_footprint
-from benchmarks.speed.gguf_file import write_gguf
+from benchmarks.speed.gguf_file import gguf_file
 from benchmarks.speed.races import AUTO, LLAMA, OFF, Races
 from benchmarks.speed.sampler import measure_sampler
 from benchmarks.speed.table import Table, ratios, take_turns
@@ -36,23 +36,34 @@ from tests.support.stack import serve
 
 RACES = ("greedy", "sampled", "edits", "crowd", "prefill", "context", "schema")
 WORKS = (*RACES, "overhead", "useless", "sampler", "gateway", "footprint")
+WEIGHTS = ("16-bit", "q8_0", "q4_k_m")
+QUANTIZED_WORKS = ("greedy", "sampled", "edits", "crowd", "prefill", "footprint")
 KV_CACHE_TOKENS = 8192  # So that all contenders fit in memory together.
 
 
 class Bench:
-    def __init__(self, options, scratch):
-        self.options, self.scratch, self.table = options, scratch, Table()
+    def __init__(self, options, scratch, table, kind):
+        """Quantized, Lockstep and llama.cpp read one GGUF file. At 16 bits each has its own."""
+        self.options, self.scratch, self.table = options, scratch, table
+        self.quantized, self.model = kind != WEIGHTS[0], DEFAULT_MODEL
+        table.heading = f"{kind.upper() if self.quantized else kind}, "
         self.tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
         self.config = read_config(DEFAULT_MODEL, fetch(DEFAULT_MODEL, None))
         self.weights = SafetensorsCheckpoint(
             DEFAULT_MODEL, fetch(DEFAULT_MODEL, None, ["model.safetensors"])
         )
         self.weight_bytes = self.weights.parameters * self.weights.dtype.itemsize
+        if self.quantized:
+            self.model = self.file(kind)
+            self.weight_bytes = self.model.stat().st_size
+
+    def file(self, kind):
+        return gguf_file(DEFAULT_MODEL, kind, self.options.files or self.scratch)
 
     def start(self, draft=DEFAULT_DRAFT):
         flags = {"draft": draft, "threads": self.options.threads, "device": "cpu"}
         flags |= {"kv-cache-tokens": KV_CACHE_TOKENS, "log-level": "warning"}
-        return serve(DEFAULT_MODEL, *(f"--{name}={value}" for name, value in flags.items()))
+        return serve(self.model, *(f"--{name}={value}" for name, value in flags.items()))
 
     def races_on(self, stack, peers=None):
         contenders = {AUTO: Server(stack.url), OFF: Server(stack.url, speculate=False)}
@@ -63,7 +74,7 @@ class Bench:
     def races(self, works):
         peers, threads = {url: Server(url) for url in self.options.url}, self.options.threads
         if not self.options.no_peers and importlib.util.find_spec("llama_cpp"):
-            path = write_gguf(DEFAULT_MODEL, self.scratch / "model.gguf")
+            path = self.model if self.quantized else self.file("f16")
             peers = {LLAMA: LlamaCpp(path, threads, self.config.end_token_ids)} | peers
         ceilings = Ceilings(threads)
         with self.start() as stack:
@@ -73,7 +84,9 @@ class Bench:
                 "sampled": races.sampled,
                 "edits": races.edits,
                 "crowd": races.crowd,
-                "prefill": lambda: races.prefill(ceilings, self.prefill_weights()),
+                "prefill": lambda: races.prefill(
+                    ceilings, 0 if self.quantized else self.prefill_weights()
+                ),
                 "context": races.long_context,
                 "schema": races.schema,
             }
@@ -91,7 +104,7 @@ class Bench:
         return self.weights.parameters - skipped * c.hidden_size
 
     def transformers(self):
-        if self.options.no_peers:
+        if self.options.no_peers or self.options.no_transformers or self.quantized:
             return {}
         target, draft = map(AutoModelForCausalLM.from_pretrained, (DEFAULT_MODEL, DEFAULT_DRAFT))
         return {
@@ -151,6 +164,9 @@ def main():
     parser.add_argument("works", nargs="*", metavar="WORK", help=f"of {', '.join(WORKS)}")
     parser.add_argument("--url", action="append", default=[], help="another server of the model")
     parser.add_argument("--no-peers", action="store_true", help="no llama.cpp or transformers")
+    parser.add_argument("--no-transformers", action="store_true", help="it is by far the slowest")
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS)
+    parser.add_argument("--files", type=Path, help="a folder to keep the GGUF files in")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--rounds", type=int, default=5, help="for works with few prompts")
     parser.add_argument("--chart", type=Path, help="where to write the chart")
@@ -160,16 +176,19 @@ def main():
     works = [work for work in WORKS if work in (options.works or WORKS)]
 
     torch.set_num_threads(options.threads)
+    table = Table()
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench(options, Path(scratch))
-        if races := [work for work in works if work in RACES]:
-            bench.races(races)
-        for work in works[len(races) :]:
-            getattr(bench, work)()
-    print(bench.table.markdown())
-    if options.chart and bench.table.bars:
-        title = f"{DEFAULT_MODEL.partition('/')[2]}, 16-bit weights, {options.threads} threads"
-        chart.draw(bench.table.bars, title, options.chart)
+        for kind in options.weights:
+            bench = Bench(options, Path(scratch), table, kind)
+            own = [work for work in works if not bench.quantized or work in QUANTIZED_WORKS]
+            if races := [work for work in own if work in RACES]:
+                bench.races(races)
+            for work in own[len(races) :]:
+                getattr(bench, work)()
+    print(table.markdown())
+    if options.chart and table.bars:
+        title = f"{DEFAULT_MODEL.partition('/')[2]}, {options.threads} threads"
+        chart.draw(table.bars, title, options.chart)
 
 
 if __name__ == "__main__":

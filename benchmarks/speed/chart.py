@@ -26,6 +26,7 @@ def draw(bars, title, path):
             axes.text(high + 0.06, place, f"{middle:.2f}  {name}", va="center")
             place += 1
         place += 1
+    axes.axvline(1, color="#777777", linewidth=0.8, linestyle=":")
     axes.set(yticks=ticks, yticklabels=list(bars), ylim=(place - 1, -1), title=title)
     axes.set(xlim=(0, axes.get_xlim()[1] * 1.4))
     axes.set_xlabel("tokens a second, as a multiple of llama.cpp's one stream (median and range)")

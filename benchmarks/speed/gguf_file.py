@@ -1,6 +1,9 @@
-"""The same weights for llama.cpp, as f16. It is given ids, so the file needs no tokenizer."""
+"""A SmolLM2 model as GGUF, quantized by llama.cpp's own quantizer."""
 
+import ctypes
 from pathlib import Path
+
+from transformers import AutoTokenizer
 
 from lockstep._service.hub import fetch
 from lockstep_generator.models.config import read_config
@@ -8,7 +11,45 @@ from lockstep_generator.models.files import read_json
 from lockstep_generator.models.formats.safetensors import SafetensorsCheckpoint, weight_files
 
 
-def write_gguf(model: str, path: Path) -> Path:
+def gguf_file(model: str, kind: str, folder: Path) -> Path:
+    """`kind` is f16, q8_0, q4_k_m or the like. A file that the folder has is not made again."""
+    path = folder / f"{model.rpartition('/')[2]}-{kind}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(".part")
+        if kind == "f16":
+            _write_f16(model, unfinished)
+        else:
+            _quantize(gguf_file(model, "f16", folder), kind, unfinished)
+        unfinished.rename(path)
+    return path
+
+
+def _quantize(source: Path, kind: str, path: Path) -> None:
+    import llama_cpp
+
+    how = llama_cpp.llama_model_quantize_default_params()
+    how.ftype = getattr(llama_cpp, "LLAMA_FTYPE_MOSTLY_" + kind.upper())
+    if status := llama_cpp.llama_model_quantize(bytes(source), bytes(path), ctypes.byref(how)):
+        raise RuntimeError(f"llama.cpp's quantizer failed with status {status}")
+
+
+def _add_tokenizer(file, folder: Path) -> None:
+    import gguf
+
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    kinds = [gguf.TokenType.NORMAL] * len(tokenizer)
+    for token in tokenizer.added_tokens_decoder:
+        kinds[token] = gguf.TokenType.CONTROL
+    file.add_tokenizer_model("gpt2")
+    file.add_tokenizer_pre("smollm")
+    file.add_token_list(tokenizer.convert_ids_to_tokens(range(len(tokenizer))))
+    file.add_token_types(kinds)
+    file.add_add_bos_token(False)
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(file, quiet=True)
+
+
+def _write_f16(model: str, path: Path) -> None:
     import gguf
 
     folder = fetch(model, None)
@@ -16,7 +57,7 @@ def write_gguf(model: str, path: Path) -> Path:
     c, weights = read_config(model, folder), SafetensorsCheckpoint(model, folder, "float16")
     attention, inner = c.layers[0].mixer, c.layers[0].feed_forward.intermediate_size
     file = gguf.GGUFWriter(path, "llama", use_temp_file=True)
-    file.add_tokenizer_model("none")
+    _add_tokenizer(file, folder)
     for key, value in {
         "vocab_size": c.vocab_size,
         "context_length": c.context_length,
@@ -63,4 +104,3 @@ def write_gguf(model: str, path: Path) -> Path:
     file.write_kv_data_to_file()
     file.write_tensors_to_file()
     file.close()
-    return path

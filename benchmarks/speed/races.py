@@ -1,5 +1,6 @@
 """The works on which Lockstep races other servers, whole requests through the gateway."""
 
+import statistics
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from benchmarks.speed.contenders import Job, Server
 from benchmarks.speed.table import ratios, take_turns
 
 AUTO, OFF, LLAMA = "Lockstep", "Lockstep, no speculation", "llama.cpp"
+IK_LLAMA = "ik_llama.cpp"
 ANSWER_TOKENS = 96
 
 
@@ -67,12 +69,15 @@ class Races:
         self._report("16 streams of 48 tokens, in total", take_turns(range(self._rounds), turns))
 
     def prefill(self, ceilings, weight_count):
+        """`weight_count` is of those that float32 arithmetic multiplies."""
         work = "prefill of 512 tokens"
         jobs = [Job(prompts.long_prompt(self._tokenizer, 512), 1)] * self._rounds
         timings = take_turns(jobs, self._contenders | {None: lambda _: ceilings.flops()})
         peaks = timings.pop(None)
         rates = {name: [512 / it.arrivals[0] for it in them] for name, them in timings.items()}
         self._report(work, rates)
+        if not weight_count:
+            return
         used = [2 * weight_count * rate for rate in rates[AUTO]]
         self._table.add(work, "peak float32 arithmetic, GFLOP/s", [it / 1e9 for it in peaks])
         self._table.add(work, "Lockstep's matmuls ÷ that", ratios(used, peaks))
@@ -90,7 +95,9 @@ class Races:
         for name in (AUTO, OFF):
             free = self._contenders[name]
             turns = {
-                "bound": lambda job, free=free: free(replace(job, schema=prompts.RECORD_SCHEMA)),
+                "constrained": lambda job, free=free: free(
+                    replace(job, schema=prompts.RECORD_SCHEMA)
+                ),
                 "free": free,
             }
             timings = take_turns(self.jobs(prompts.RECORDS * self._rounds), turns).values()
@@ -112,9 +119,10 @@ class Races:
         for name, values in rates.items():
             self._table.add(work, f"{name}, tokens/s", values)
         self._table.add(work, "Lockstep ÷ no speculation", ratios(rates[AUTO], rates[OFF]))
-        if LLAMA in rates:
-            bars = self._table.bars[work] = {
-                name: ratios(it, rates[LLAMA]) for name, it in rates.items()
-            }
+        if peers := [rates[name] for name in (LLAMA, IK_LLAMA) if name in rates]:
+            fastest = max(peers, key=statistics.median)
             for name in (AUTO, OFF):
-                self._table.add(work, f"{name} ÷ llama.cpp", bars[name])
+                self._table.add(work, f"{name} ÷ llama.cpp", ratios(rates[name], rates[LLAMA]))
+                if fastest is not rates[LLAMA]:
+                    self._table.add(work, f"{name} ÷ {IK_LLAMA}", ratios(rates[name], fastest))
+            self._table.add_bars(work, {it: ratios(rates[it], rates[LLAMA]) for it in (AUTO, OFF)})

@@ -38,7 +38,13 @@ class Table:
     # For the chart: by work and contender, the speed in units of llama.cpp's.
     bars: dict[str, dict[str, list[float]]] = field(default_factory=dict)
 
+    heading: str = ""  # Goes before each work's name.
+
+    def add_bars(self, work, bars):
+        self.bars[self.heading + work] = bars
+
     def add(self, work, measure, values):
+        work = self.heading + work
         self.rows.append((work, measure, values))
         print(f"{work}: {measure}: {spread(values)}", file=sys.stderr, flush=True)
 

@@ -2,49 +2,27 @@
 
 import torch
 
-from lockstep_generator.kernels.sources import Float8, Grouped
+from lockstep_generator.kernels.sources import Encoding
+from lockstep_generator.startup.self_test import quantized
 
-HALF, FLOAT = torch.float16, torch.float32
-# By the format that has it: bits, block, the scales' dtype, signed, offsets, group.
+_K_QUANT = {"block": 256, "scale_dtype": torch.float16}
+_ASYMMETRIC = {"signed": False, "has_offsets": True}
+# By the format that has it.
 FORMS = {
-    "q8_0": (8, 32, HALF, True, False, 0),
-    "q4_0": (4, 32, HALF, True, False, 0),
-    "q5_0": (5, 32, HALF, True, False, 0),
-    "q4_k": (4, 256, HALF, False, True, 32),
-    "q5_k": (5, 256, HALF, False, True, 32),
-    "q6_k": (6, 256, HALF, True, False, 16),
-    "awq": (4, 128, FLOAT, False, True, 0),
-    "gptq_act_order": (4, 128, FLOAT, False, True, 0),
-    "int8_channel": (8, 2**30, FLOAT, True, False, 0),
-    "fp8_block": None,
+    "q8_0": Encoding(8, 32, torch.float16),
+    "q4_0": Encoding(4, 32, torch.float16),
+    "q5_0": Encoding(5, 32, torch.float16),
+    "q4_k": Encoding(4, group=32, **_K_QUANT, **_ASYMMETRIC),
+    "q5_k": Encoding(5, group=32, **_K_QUANT, **_ASYMMETRIC),
+    "q6_k": Encoding(6, group=16, **_K_QUANT),
+    "awq": Encoding(4, 128, **_ASYMMETRIC),
+    "gptq_act_order": Encoding(4, 128, is_reordered=True, **_ASYMMETRIC),
+    "int8_channel": Encoding(8, 2**30, has_offsets=True),
+    "fp8_block": Encoding(8, 128, is_float8=True),
 }
 
 
 def random_source(form, outputs, inputs, seed=0):
-    """Its weights are about 1/√inputs. K-quants need a multiple of 256 inputs."""
+    """K-quants need a multiple of 256 inputs."""
     generator = torch.Generator().manual_seed(seed)
-
-    def integers(low, high, columns):
-        return torch.randint(low, high, (outputs, columns), generator=generator, dtype=torch.int8)
-
-    def scales(block, size, dtype=FLOAT):
-        noise = torch.rand(outputs, -(-inputs // block), generator=generator)
-        return ((0.5 + noise) * size / inputs**0.5).to(dtype)
-
-    if form == "fp8_block":
-        bits = integers(-128, 128, inputs)
-        bits[bits & 0x7F == 0x7F] = 0  # NaN
-        return Float8(bits.view(torch.float8_e4m3fn), scales(128, 0.01), 128)
-    bits, block, dtype, signed, has_offsets, group = FORMS[form]
-    low, size = -(2 ** (bits - 1)) * signed, 2 ** (2 - bits) / (32 if group else 1)
-    parts = {}
-    if group:
-        parts["multipliers"] = integers(-128 * signed, 128 if signed else 64, inputs // group)
-    if has_offsets:
-        parts["offsets"] = scales(block, size * 2 ** (bits - 1), dtype)
-    if has_offsets and group:
-        parts["offset_multipliers"] = integers(0, 64, inputs // group)
-    if form == "gptq_act_order":  # The same for any seed, as for a gate and its partner.
-        parts["order"] = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).int()
-    values = integers(low, low + 2**bits, inputs)
-    return Grouped(values, scales(block, size, dtype), bits, block, signed, **parts)
+    return quantized.random_source(FORMS[form], outputs, inputs, generator)

@@ -1,10 +1,16 @@
 """On every backend, each form of quantized weights means what `dequantized` says, in any batch."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
+from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.sources import dequantized
+from lockstep_generator.models.config import read_config
+from lockstep_generator.startup.self_test import self_test
+from lockstep_generator.startup.self_test.quantized import exact_activations
 from tests.support import kernels as call
 from tests.support.kernels import assert_same_bits, randn
 from tests.support.quantized import FORMS, random_source
@@ -22,19 +28,9 @@ def inputs_for(form):
     return 768 if form.endswith("_k") else 601
 
 
-def exact_activations(rows, inputs, order=None):
-    """Rounding them to int8 in chunks of 32, or to bfloat16, changes nothing."""
-    generator = torch.Generator().manual_seed(0)
-    x = torch.randint(-127, 128, (rows, inputs), generator=generator).float()
-    x[:, ::32] = 127
-    steps = 2.0 ** torch.randint(-8, -5, (rows, -(-inputs // 32)), generator=generator)
-    x *= steps.repeat_interleave(32, dim=1)[:, :inputs]
-    return x if order is None else x[:, order.argsort()]
-
-
 def test_linear_agrees_with_the_dequantized_weights(kernels, form):
     weight, gate = (random_source(form, 70, inputs_for(form), seed) for seed in (1, 2))
-    x = exact_activations(7, inputs_for(form), getattr(weight, "order", None))
+    x = exact_activations(7, weight, torch.Generator().manual_seed(0))
     product, gates = (x.double() @ dequantized(it).double().T for it in (weight, gate))
     bias, onto = randn(70), randn(7, 70)
     # A GPU rounds each weight to the model's dtype before it multiplies.
@@ -77,3 +73,17 @@ def test_embed_gives_the_stored_values(kernels, form):
     assert torch.equal(
         call.embed(kernels, table, ids, range(5), 2.0, learned), 2 * expected + learned
     )
+
+
+def test_the_self_test_tries_a_models_own_encodings(kernels, target, monkeypatch):
+    config, encodings = read_config("target", Path(target)), {FORMS["q6_k"]}
+    linear = kernels.linear
+
+    def following_the_batch(x, matrix, out, **options):
+        linear(x, matrix, out, **options)
+        out.mul_(1.01 if matrix.encoding and len(x) == 1 else 1)
+
+    monkeypatch.setattr(kernels, "graph_sizes", kernels.graph_sizes[:2])
+    monkeypatch.setattr(kernels, "linear", following_the_batch)
+    with pytest.raises(StartupError, match=r"The linear kernel .* between batches of 1 and"):
+        self_test(kernels, config, DTYPE, encodings)

@@ -3,11 +3,14 @@
 It takes the model's dtype and shapes, so it tries the very code that will serve.
 """
 
+from collections.abc import Collection
+
 import torch
 
 from lockstep._service.hub import first_line
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.startup.self_test import attention, matmul, rowwise, sampling
 from lockstep_generator.startup.self_test.inputs import Inputs
@@ -21,8 +24,11 @@ _TRIALS = (
 )
 
 
-def self_test(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> None:
-    inputs = Inputs(kernels, config, dtype)
+def self_test(
+    kernels: Kernels, config: ModelConfig, dtype: torch.dtype, encodings: Collection[Encoding] = ()
+) -> None:
+    """`encodings` are those of the model's quantized weights."""
+    inputs = Inputs(kernels, config, dtype, encodings)
     for trials in _TRIALS:
         try:
             faults = (fault_in(trial, kernels, inputs.tolerance) for trial in trials(inputs))

@@ -1,6 +1,6 @@
 """Makes the trials' tensors, in the model's dtype and the same at every start."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.data.slots import pages_for
 from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.kernels.interface import Kernels, Rows, Slots
+from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.startup.self_test.trial import FEW
 
@@ -17,9 +18,15 @@ LENGTH = 260  # Of the longest sequence: enough for attention to split its keys.
 
 
 class Inputs:
-    def __init__(self, kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> None:
-        self.kernels, self.config, self.dtype = kernels, config, dtype
-        self._generator = torch.Generator().manual_seed(0)
+    def __init__(
+        self,
+        kernels: Kernels,
+        config: ModelConfig,
+        dtype: torch.dtype,
+        encodings: Collection[Encoding],
+    ) -> None:
+        self.kernels, self.config, self.dtype, self.encodings = kernels, config, dtype, encodings
+        self.generator = torch.Generator().manual_seed(0)
         held = kernels.new_activations(1, 1, dtype).dtype, kernels.cache_dtype(dtype)
         self.tolerance = max(1e-4, *(8 * torch.finfo(each).eps for each in held))
 
@@ -45,10 +52,10 @@ class Inputs:
 
     def random(self, *shape: int) -> Tensor:
         """On the host."""
-        return torch.randn(shape, generator=self._generator).to(self.dtype)
+        return torch.randn(shape, generator=self.generator).to(self.dtype)
 
     def logits(self) -> Tensor:
         """On the host. No two of a row are equal, so there is one right order."""
         size = self.config.vocab_size
-        ranks = [torch.randperm(size, generator=self._generator) for _ in range(FEW)]
+        ranks = [torch.randperm(size, generator=self.generator) for _ in range(FEW)]
         return -torch.stack(ranks).float().log1p()

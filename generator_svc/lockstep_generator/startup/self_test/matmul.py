@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn.functional import gelu, silu
 
 from lockstep_generator.kernels.interface import Activation
-from lockstep_generator.kernels.sources import Dense
+from lockstep_generator.kernels.sources import Dense, WeightSource, dequantized
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.startup.self_test.inputs import Inputs
+from lockstep_generator.startup.self_test.quantized import exact_activations, random_source
 from lockstep_generator.startup.self_test.trial import Trial
 
 _OUTPUTS = 80
@@ -27,9 +29,17 @@ class _Variant(NamedTuple):
 
 def linear(make: Inputs) -> Iterator[Trial]:
     variants = dict.fromkeys([*_layer_variants(make.config), _logits_variant(make.config)])
+    rows = _batch_sizes(make)[-1]
     for inputs in _DEPTHS:
         for variant in variants:
-            yield _trial(make, variant, inputs)
+            weights = make.random(2, variant.outputs, inputs) / inputs**0.5
+            yield _trial(make, variant, make.random(rows, inputs), *map(Dense, weights))
+    for encoding in sorted(make.encodings, key=str):
+        for variant in variants:
+            shape = variant.outputs, _DEPTHS[-1]
+            weight, gate = (random_source(encoding, *shape, make.generator) for _ in range(2))
+            values = exact_activations(rows, weight, make.generator)
+            yield _trial(make, variant, values, weight, gate)
 
 
 def _layer_variants(config: ModelConfig) -> Iterator[_Variant]:
@@ -46,19 +56,26 @@ def _logits_variant(config: ModelConfig) -> _Variant:
     return _Variant(float32=True, outputs=_OUTPUTS + config.vocab_size % 16)
 
 
-def _trial(make: Inputs, variant: _Variant, inputs: int) -> Trial:
+def _batch_sizes(make: Inputs) -> tuple[int, ...]:
+    """A backend picks its tile by the rows."""
+    return make.kernels.graph_sizes or (1, 5, 29)
+
+
+def _trial(
+    make: Inputs, variant: _Variant, values: Tensor, weight: WeightSource, gate: WeightSource
+) -> Trial:
     kernels, activation = make.kernels, variant.activation
-    *sizes, rows = kernels.graph_sizes or (1, 5, 29)  # A backend picks its tile by the rows.
-    values, bias = make.random(rows, inputs), make.random(variant.outputs).float()
-    weight, gate = make.random(2, variant.outputs, inputs) / inputs**0.5
-    expected = values.double() @ weight.double().T + variant.biased * bias + variant.add
+    bias = make.random(variant.outputs).float()
+    expected = (
+        values.double() @ dequantized(weight).double().T + variant.biased * bias + variant.add
+    )
     if activation:
-        z = values.double() @ gate.double().T if variant.gated else expected
+        z = values.double() @ dequantized(gate).double().T if variant.gated else expected
         z = silu(z) if activation == "silu" else gelu(z, approximate="tanh")
         expected = expected * z if variant.gated else z
     matrix = kernels.pack(
-        Dense(weight),
-        gate=Dense(gate) if variant.gated else None,
+        weight,
+        gate=gate if variant.gated else None,
         bias=bias if variant.biased else None,
         activation=activation,
     )
@@ -68,5 +85,5 @@ def _trial(make: Inputs, variant: _Variant, inputs: int) -> Trial:
         lambda at: kernels.linear(x[at], matrix, out[at], add=variant.add),
         [out],
         [expected],
-        suffixes=tuple(sizes),
+        suffixes=_batch_sizes(make)[:-1],
     )
