@@ -101,7 +101,7 @@ class Settings:
     tokenizer_port: int | None = _flag(None, _port, "serve", _FIRST_PORT)
     generator_port: int | None = _flag(None, _port, "serve", _FIRST_PORT)
     replicas: int = _flag(
-        1, _integer(1, 64), _GENERATOR, "how many replicas share this machine's cores and memory"
+        1, _integer(1, 64), _GENERATOR, "how many replicas share the cores and memory, or a GPU"
     )
     log_level: str = _flag(
         "info", _one_of("debug", "info", "warning", "error"), _ALL, "debug, info, warning or error"
@@ -114,10 +114,17 @@ class Settings:
     drain_seconds: int = _flag(
         15, _integer(0, 10**6), _ALL, "how long open requests may go on after a signal to stop"
     )
-    max_body_bytes: int = _flag(16 * 2**20, _count, _ALL, "the largest request body or message")
+    max_body_bytes: int = _flag(16 * 2**20, _count, _ALL, "the largest request body")
     max_json_depth: int = _flag(
         64, _count, "serve tokenizer gateway", "the deepest nesting in a request's JSON"
     )
+    max_json_values: int = _flag(
+        2**19, _count, _GATEWAY, "the most values in a request's JSON, not counting token ids"
+    )
+    max_messages: int = _flag(
+        2**15, _count, "serve tokenizer gateway", "the most messages in a chat"
+    )
+    max_tools: int = _flag(2048, _count, "serve tokenizer gateway", "the most tools in a chat")
     max_unread_seconds: int = _flag(
         60, _seconds, "serve generator gateway", "how long a caller may leave its reply unread"
     )
@@ -158,7 +165,10 @@ class Settings:
         None, _integer(1, 1024), _GENERATOR, "threads for CPU kernels; unset: one a core"
     )
     max_model_len: int | None = _flag(
-        None, _count, _GENERATOR, "the most tokens in a sequence; unset: the model's context"
+        None,
+        _count,
+        _GENERATOR,
+        "the most tokens in a sequence; unset: the model's context, if memory allows",
     )
     max_num_seqs: int = _flag(256, _count, _GENERATOR, "the most sequences that run at once")
     max_num_batched_tokens: int | None = _flag(
@@ -179,7 +189,7 @@ class Settings:
     )
     max_waiting: int = _flag(4096, _count, _GENERATOR, "the most sequences that wait to run")
     max_step_seconds: int = _flag(
-        120, _seconds, _GENERATOR, "how long a step may take before the generator counts as stuck"
+        120, _seconds, _MODEL_USERS, "how long a step may take before the service counts as stuck"
     )
 
     tokenizer: str = _flag(
@@ -212,6 +222,9 @@ class Settings:
     max_n: int = _flag(128, _count, _GATEWAY, "the largest n")
     max_request_sequences: int = _flag(
         1024, _count, _GATEWAY, "the most sequences (prompts times n) in a request"
+    )
+    max_reply_logprobs: int = _flag(
+        2**23, _count, _GATEWAY, "the most logprobs, alternatives included, held for one reply"
     )
 
     url: str = _flag("", _url, "check", "an OpenAI-compatible server, with or without /v1")

@@ -1,9 +1,14 @@
 """Reads a request's body into its schema, or says what is wrong with it."""
 
+import asyncio
 import json
 import re
 import reprlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from fastapi import Request
@@ -11,39 +16,74 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 from starlette.requests import ClientDisconnect
 
-from lockstep._service.limits import is_deeper, over_limit
-from lockstep.client._tasks import off_loop_if
+from lockstep._service.limits import check_count, is_deeper, over_limit
 from lockstep.errors import InvalidRequestError
 from lockstep.settings import Settings
 from lockstep_gateway.errors import BodyTooLargeError
+from lockstep_gateway.large_json import LargeDecoder, ListLimits
+from lockstep_gateway.schemas import CompletionBody, DetokenizeBody
 from lockstep_gateway.unsupported import refuse_unsupported
 
 Schema = TypeVar("Schema", bound=BaseModel)
 T = TypeVar("T")
 
-_HEAVY_BYTES = 2**16
+_LARGE_BYTES = 2**16
+_HUGE_BYTES = 2**21
+_COUNTED_LISTS = MappingProxyType({"messages": "max_messages", "tools": "max_tools"})
 # What Java's and PowerShell's HTTP clients send unless told otherwise.
 _LEGACY_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252|cp1252)\b')
 
 
-async def read_body(
-    request: Request,
-    schema: type[Schema],
-    translate: Callable[[Schema, Settings], T],
-    settings: Settings,
-) -> tuple[Schema, T]:
-    """The body, and what `translate` makes of it.
+@dataclass(frozen=True)
+class RawBody:
+    data: bytes
+    content_type: str
+    """It need not be JSON's: `curl -d` sends a form's."""
 
-    The content type need not be JSON's: `curl -d` sends a form's.
-    """
-    data = await _read_bytes(request, settings.max_body_bytes)
-    content_type = request.headers.get("content-type", "")
+    @property
+    def is_large(self) -> bool:
+        return len(self.data) > _LARGE_BYTES
 
-    def read() -> tuple[Schema, T]:
-        body = _validated(_parse(data, content_type, settings.max_json_depth), schema)
-        return body, translate(body, settings)
 
-    return await off_loop_if(len(data) > _HEAVY_BYTES, read)
+class BodyReader:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # More at once would add memory and no speed, since they would share the GIL.
+        self._large_threads = ThreadPoolExecutor(2, "large-body")
+        self._huge_thread = ThreadPoolExecutor(1, "huge-body")
+
+    async def receive(self, request: Request) -> RawBody:
+        data = await _read_bytes(request, self._settings.max_body_bytes)
+        return RawBody(data, request.headers.get("content-type", ""))
+
+    async def read(
+        self,
+        raw: RawBody,
+        schema: type[Schema],
+        translate: Callable[[Schema, Settings], T],
+        max_model_len: int | None = None,
+    ) -> tuple[Schema, T]:
+        """The body, and what `translate` makes of it. A large one is read in a thread."""
+
+        def read() -> tuple[Schema, T]:
+            limits = _list_limits(schema, max_model_len)
+            document = _parse(raw, self._settings, limits)
+            for name in _COUNTED_LISTS.keys() & schema.model_fields.keys():
+                if isinstance(items := document.get(name), list):
+                    check_count(name, len(items), _COUNTED_LISTS[name], self._settings)
+            body = _validated(document, schema)
+            return body, translate(body, self._settings)
+
+        if not raw.is_large:
+            return read()
+        threads = self._huge_thread if len(raw.data) > _HUGE_BYTES else self._large_threads
+        return await asyncio.get_running_loop().run_in_executor(threads, read)
+
+
+def _list_limits(schema: type[BaseModel], max_model_len: int | None) -> ListLimits:
+    if schema is CompletionBody:
+        return ListLimits({"prompt": "max_request_sequences"}, "prompt", max_model_len)
+    return ListLimits(ids="tokens") if schema is DetokenizeBody else ListLimits(_COUNTED_LISTS)
 
 
 def _validated(document: dict[str, Any], schema: type[Schema]) -> Schema:
@@ -72,10 +112,14 @@ async def _read_bytes(request: Request, limit: int) -> bytes:
     return bytes(data)
 
 
-def _parse(data: bytes, content_type: str, max_depth: int) -> dict[str, Any]:
+def _parse(raw: RawBody, settings: Settings, limits: ListLimits) -> dict[str, Any]:
+    data, max_depth = raw.data, settings.max_json_depth
     too_deep = over_limit("The body's JSON is nested too deeply", "max_json_depth", max_depth)
+    loads: Callable[[str | bytes], object] = json.loads
+    if counted := raw.is_large or len(data) > settings.max_json_values:
+        loads = partial(json.loads, cls=LargeDecoder, settings=settings, limits=limits)
     try:
-        document = _loads(data, content_type)
+        document = _decoded(raw, loads)
     except UnicodeDecodeError as error:
         problem = f"byte {error.start} is 0x{error.object[error.start]:02x}"
         raise InvalidRequestError(f"The body is not valid UTF-8: {problem}.") from None
@@ -87,20 +131,21 @@ def _parse(data: bytes, content_type: str, max_depth: int) -> dict[str, Any]:
         raise InvalidRequestError(too_deep) from None
     if not isinstance(document, dict):
         raise InvalidRequestError(f"The body must be a JSON object, not {reprlib.repr(document)}.")
-    if data.count(b"[") + data.count(b"{") > max_depth and is_deeper(document, max_depth):
+    may_be_deep = not counted and data.count(b"[") + data.count(b"{") > max_depth
+    if may_be_deep and is_deeper(document, max_depth):
         raise InvalidRequestError(too_deep)
     return document
 
 
-def _loads(data: bytes, content_type: str) -> object:
+def _decoded(raw: RawBody, loads: Callable[[str | bytes], object]) -> object:
     # Not orjson, which rounds a 25-digit seed and cannot say which field holds a NaN or a lone
     # surrogate. The standard parser keeps them for the field's own check, and reads a BOM.
     try:
-        return json.loads(data)
+        return loads(raw.data)
     except UnicodeDecodeError:
-        if not (charset := _LEGACY_CHARSET.search(content_type.lower())):
+        if not (charset := _LEGACY_CHARSET.search(raw.content_type.lower())):
             raise
-        return json.loads(data.decode(charset[1]))
+        return loads(raw.data.decode(charset[1]))
 
 
 def _refusal(error: ErrorDetails) -> InvalidRequestError:

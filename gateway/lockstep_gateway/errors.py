@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
+from lockstep.client._replicas.replica import CLOSED
 from lockstep.errors import (
     AuthenticationError,
     DeadlineError,
@@ -48,6 +49,10 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that report an error."""
     if not isinstance(error, LockstepError):
         error = LockstepError("The gateway failed; its log has the cause.")
+    if error.message == CLOSED:  # The gateway closes its client only at the end of its drain.
+        error = UnavailableError(
+            "The server is shutting down, and this request outlasted --drain-seconds."
+        )
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
     if status == 400 and error.message.startswith("This model's maximum context length is"):
         code = "context_length_exceeded"

@@ -10,9 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar, Generic, TypeVar
 
-import orjson
-
-from lockstep.client import AsyncStream, Choice, Completion, ToolCall, Usage
+from lockstep.client import AsyncStream, Choice, ToolCall, Usage
 from lockstep_gateway import logprobs
 from lockstep_gateway.schemas import ChatBody, CompletionBody, GenerationBody
 
@@ -41,17 +39,16 @@ class Reply(ABC, Generic[Asked]):
             **dict.fromkeys(self._null_at_top),
         }
 
-    def plain(self, completion: Completion) -> Json:
-        # One at a time: orjson keeps the GIL, and a choice's objects are far larger than its text.
-        choices = [orjson.Fragment(orjson.dumps(self._choice(it))) for it in completion.choices]
-        return {**self._head, "choices": choices, "usage": _usage(completion.usage)}
+    def plain(self, first: Choice) -> Json:
+        """All but the choices, once the stream has been read."""
+        return {**self._head, "choices": [], "usage": _usage(self._stream.usage())}
 
     def opening_chunks(self, first: Choice) -> list[Json]:
         """What comes before the chunk of the first part."""
         return []
 
     def chunk(self, part: Choice) -> Json:
-        return self._chunk(self._choice(part))
+        return self._chunk(self.choice(part))
 
     def closing_chunks(self) -> Iterator[Json]:
         if self._body.stream_options.include_usage:
@@ -61,7 +58,7 @@ class Reply(ABC, Generic[Asked]):
     def _content(self, choice: Choice) -> Json:
         """The fields of a choice that differ between the routes."""
 
-    def _choice(self, choice: Choice) -> Json:
+    def choice(self, choice: Choice) -> Json:
         fields = {
             "index": choice.index,
             **self._content(choice),
@@ -84,7 +81,7 @@ class Reply(ABC, Generic[Asked]):
             chunk["usage"] = _usage(self._stream.usage(choice["index"])) if continuous else None
         return chunk
 
-    def _prompt_fields(self, choice: Choice) -> Json:
+    def prompt_fields(self, choice: Choice) -> Json:
         """Null but for a whole choice or its first part."""
         fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
         if choice.prompt_ids and self._body.return_token_ids:
@@ -105,7 +102,7 @@ class CompletionReply(Reply[CompletionBody]):
             as_ids = body.return_tokens_as_token_ids
             scores = logprobs.completion_logprobs(tokens, body.logprobs, as_ids)
         text = choice.prompt_text + choice.text
-        return {"text": text, "logprobs": scores, **self._prompt_fields(choice)}
+        return {"text": text, "logprobs": scores, **self.prompt_fields(choice)}
 
 
 class ChatReply(Reply[ChatBody]):
@@ -114,21 +111,21 @@ class ChatReply(Reply[ChatBody]):
     _chunk_object = "chat.completion.chunk"
     _null_at_top = ("prompt_token_ids", "prompt_logprobs")
 
-    def plain(self, completion: Completion) -> Json:
-        return super().plain(completion) | self._prompt_fields(completion.choices[0])
+    def plain(self, first: Choice) -> Json:
+        return super().plain(first) | self.prompt_fields(first)
 
     def opening_chunks(self, first: Choice) -> list[Json]:
         chunks = []
         # The openai package's stream helper needs choices to open in order, and would count
         # twice any logprobs in a choice's first chunk.
         for index in range(self._body.n):
-            choice = self._choice(Choice(index, "", []))
+            choice = self.choice(Choice(index, "", []))
             choice |= {"delta": {"role": "assistant", **choice["delta"]}, "logprobs": None}
             chunk = self._chunk(choice)
             if chunk.get("usage"):
                 chunk["usage"] |= _counts(len(first.prompt_ids), 0)
             chunks.append(chunk)
-        chunks[0] |= self._prompt_fields(first)
+        chunks[0] |= self.prompt_fields(first)
         return chunks
 
     def _content(self, choice: Choice) -> Json:

@@ -19,6 +19,7 @@ from lockstep.client import AsyncClient
 from lockstep.settings import Settings
 from lockstep_gateway.admission import Admission
 from lockstep_gateway.app import create_app
+from lockstep_gateway.request_log import with_request_log
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ async def _listening(settings: Settings) -> AsyncIterator[tuple[int, Admission]]
             milliseconds = 1000 * settings.max_unread_seconds
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
         config = uvicorn.Config(
-            admission,
+            with_request_log(admission),
             ssl_certfile=settings.tls_cert if has_tls else None,
             ssl_keyfile=settings.tls_key if has_tls else None,
             interface="asgi3",

@@ -2,11 +2,22 @@
 
 import asyncio
 import logging
+import os
 import signal
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 logger = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 1
+
+
+def exit_soon() -> None:
+    """For a process that has stopped serving: a thread that is stuck must not keep it alive."""
+    timer = threading.Timer(_EXIT_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
 
 
 class StopSignals:

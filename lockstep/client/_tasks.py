@@ -1,9 +1,10 @@
 """Runs work side by side."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -22,3 +23,18 @@ async def together(coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def map_limited(
+    items: Sequence[S], work: Callable[[S], Awaitable[T]], at_once: int
+) -> list[T]:
+    """As `together`, but begun in order, and with only `at_once` under way."""
+    results: dict[int, T] = {}
+    remaining = enumerate(items)
+
+    async def take_items() -> None:
+        for at, item in remaining:
+            results[at] = await work(item)
+
+    await together([take_items() for _ in items[:at_once]])
+    return [results[at] for at in range(len(items))]

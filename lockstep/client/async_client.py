@@ -1,17 +1,21 @@
 """The client for asyncio programs."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import length_hint
 from typing import Self, Unpack
 from weakref import WeakSet
 
 from lockstep.client._calls.scoring import continuation_score
 from lockstep.client._replicas.services import Services
 from lockstep.client._requests import checks
+from lockstep.client._tasks import off_loop_if
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Completion, Encoding, Info, Score, Status
 from lockstep.client.stream import AsyncStream
 from lockstep.settings import Settings
+
+_MANY_IDS = 2**16
 
 
 class AsyncClient:
@@ -50,13 +54,15 @@ class AsyncClient:
         prompt: Prompt | Sequence[Prompt],
         *,
         info: Info | None = None,
+        check_prompt: Callable[[int], None] | None = None,
         **options: Unpack[Options],
     ) -> AsyncStream:
         """The same as `generate`, in parts. Enter it with `async with`, then iterate.
 
         With `info` from an earlier call, raises `MismatchError` if the fingerprint has changed.
+        `check_prompt` is told each prompt's length before anything is generated, and may raise.
         """
-        stream = AsyncStream(self._services, prompt, options, info)
+        stream = AsyncStream(self._services, prompt, options, info, check_prompt)
         self._streams.add(stream)
         return stream
 
@@ -87,7 +93,8 @@ class AsyncClient:
 
     async def decode(self, ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         """The text of these ids."""
-        return await self._services.decode(checks.token_ids("ids", ids), skip_special_tokens)
+        checked = await off_loop_if(length_hint(ids) > _MANY_IDS, checks.token_ids, "ids", ids)
+        return await self._services.decode(checked, skip_special_tokens)
 
     async def info(self) -> Info:
         """What the services run now. Raises `MismatchError` if their vocabularies differ."""

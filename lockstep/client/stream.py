@@ -3,17 +3,30 @@
 import asyncio
 import time
 from collections import abc
+from contextlib import nullcontext
 from typing import Self
 
+from lockstep._service.limits import check_prompt_length
 from lockstep.client._calls.generating import READ_AHEAD
+from lockstep.client._calls.prompt_scores import PromptScores
 from lockstep.client._calls.sequence import Sequence
 from lockstep.client._replicas.replica import CLOSED
 from lockstep.client._replicas.services import EncodedPrompt, Services
 from lockstep.client._requests import checks, wire
-from lockstep.client._tasks import together
+from lockstep.client._tasks import map_limited
 from lockstep.client.inputs import Chat, Options, Prompt
 from lockstep.client.results import Choice, Completion, Info, Timing, Usage
 from lockstep.errors import DeadlineError, InvalidRequestError, UnavailableError
+
+# A request may have a thousand sequences. These keep its share of the event loop, and of the
+# services' queues, to that of a few small requests.
+_ENCODING_AT_ONCE = 4
+_OPENING_AT_ONCE = 16
+_PARTS_AT_ONCE = 4
+# These bound what waits for the reader: parts, and prompt logprobs in parts that are being made.
+_UNREAD_PARTS = 32
+_UNREAD_PROMPT_LOGPROBS = 2**18
+_MANY_IDS = 1024
 
 
 class AsyncStream:
@@ -32,18 +45,21 @@ class AsyncStream:
         prompt: Prompt | abc.Sequence[Prompt],
         options: Options,
         info: Info | None,
+        check_prompt: abc.Callable[[int], None] | None = None,
     ) -> None:
         self._services = services
         self._prompts = wire.prompt_list(prompt)
         self._template = wire.template(options)
         self._sent_as = _sent_as(self._prompts[0], self._template)
         self._given_info = info
+        self._check_prompt = check_prompt
+        self._scoring_places: asyncio.Semaphore | None = None
         self._sequences: list[Sequence] = []
         self._pumps: list[asyncio.Task[None]] = []
         self._unfinished = len(self._prompts) * self._template.n
         self._token_counts: list[int] = []
         # None only wakes the reader. Each pump waits for room, so an idle reader costs no memory.
-        self._parts = asyncio.Queue[Choice | None](self._unfinished)
+        self._parts = asyncio.Queue[Choice | None](min(self._unfinished, _UNREAD_PARTS))
         self._failure: Exception | None = None
         self._began = 0.0
         self._alarm: asyncio.TimerHandle | None = None
@@ -72,12 +88,16 @@ class AsyncStream:
         """One for each choice that has had a token."""
         return [timing for each in self._sequences if (timing := each.timing(self._began))]
 
-    async def collect(self) -> Completion:
-        """Read the whole stream and join each choice's parts."""
+    async def batched(self) -> Self:
+        """The same stream in fewer, larger parts, which cost less. Call it before reading."""
         # With no stop string to watch for, nobody needs a token's text early.
         self._start_pumps(1 if self._template.open.stop else READ_AHEAD)
+        return self
+
+    async def collect(self) -> Completion:
+        """Read the whole stream and join each choice's parts."""
         choices: dict[int, Choice] = {}
-        async for part in self:
+        async for part in await self.batched():
             if choices.setdefault(part.index, part) is not part:
                 choices[part.index].extend(part)
         ordered = [choices[index] for index in sorted(choices)]
@@ -119,58 +139,82 @@ class AsyncStream:
         if part is None:
             assert self._failure is not None
             raise self._failure
+        if self._scoring_places and part.prompt_tokens and part.index % self._template.n == 0:
+            self._scoring_places.release()
         self._token_counts[part.index] += len(part.tokens)
         self._unfinished -= part.finish_reason is not None
         return part
 
     async def _open(self, deadline: float | None) -> None:
         self.info = self._given_info or await self._services.info()
-        prompts = await together([self._encoded(prompt) for prompt in self._prompts])
-        samples = [prompt for prompt in prompts for _ in range(self._template.n)]
-        self._sequences = [
-            Sequence(self._services, self._template, prompt, index)
-            for index, prompt in enumerate(samples)
-        ]
-        self._token_counts = [0] * len(samples)
-        # The longest goes alone, so that an oversized request is refused once and not sent in
-        # a thousand copies.
-        scout = max(self._sequences, key=lambda each: len(each.prompt_ids))
-        await scout.open(self.info, deadline)
-        others = [each for each in self._sequences if each is not scout]
-        await together([each.open(self.info, deadline) for each in others])
+        for prompt in self._prompts:
+            if not isinstance(prompt, str | Chat):
+                self._check_length(len(prompt))
+        prompts = await map_limited(self._prompts, self._encoded, _ENCODING_AT_ONCE)
+        n, request = self._template.n, self._template.generate
+        if request.HasField("prompt_logprobs"):
+            most = max(len(_ids(it)) for it in prompts) * (1 + request.prompt_logprobs)
+            self._scoring_places = asyncio.Semaphore(max(2, _UNREAD_PROMPT_LOGPROBS // most))
+        for at, encoded in enumerate(prompts):
+            scores = PromptScores(n, self._scoring_places) if self._scoring_places else None
+            self._sequences += [
+                Sequence(self._services, self._template, encoded, index, scores)
+                for index in range(at * n, (at + 1) * n)
+            ]
+        self._token_counts = [0] * len(self._sequences)
+        # The longest goes alone, so that a wrong request is refused once and not sent in a
+        # thousand copies.
+        longest = max(self._sequences, key=lambda each: len(each.prompt_ids))
+        await longest.open(self.info, deadline)
+        others = [each for each in self._sequences if each is not longest]
+        await map_limited(others, lambda it: self._open_one(it, deadline), _OPENING_AT_ONCE)
 
-    async def _encoded(self, prompt: str | Chat | list[int]) -> EncodedPrompt | list[int]:
-        encoded: EncodedPrompt | list[int]
-        if isinstance(prompt, list):
-            encoded = ids = prompt
-        else:
-            encoded = await self._services.encode(
-                prompt,
-                self._template.add_special_tokens,
-                fingerprint=self.info.tokenizer_fingerprint,
-                answer_schema=self._template.generate.constraint.json_schema,
-            )
-            ids = encoded.ids
-        if not ids:
-            raise InvalidRequestError("prompt_ids must come to at least one token.", "prompt_ids")
+    async def _open_one(self, sequence: Sequence, deadline: float | None) -> None:
+        if self._failure:  # The stream was closed while others were opening.
+            raise self._failure
+        await sequence.open(self.info, deadline)
+
+    async def _encoded(
+        self, prompt: str | Chat | abc.Collection[object]
+    ) -> EncodedPrompt | list[int]:
+        if not isinstance(prompt, str | Chat):
+            if len(prompt) > _MANY_IDS:
+                await asyncio.sleep(0)  # Others run between one long prompt and the next.
+            return checks.token_ids("prompt", prompt)
+        encoded = await self._services.encode(
+            prompt,
+            self._template.add_special_tokens,
+            fingerprint=self.info.tokenizer_fingerprint,
+            answer_schema=self._template.generate.constraint.json_schema,
+            max_model_len=self.info.max_model_len,
+            request_id=self._template.generate.request_id,
+        )
+        self._check_length(len(encoded.ids))
         return encoded
+
+    def _check_length(self, length: int) -> None:
+        if not length:
+            raise InvalidRequestError("prompt_ids must come to at least one token.", "prompt_ids")
+        check_prompt_length(length, self.info.max_model_len, "prompt_ids")
+        if self._check_prompt:
+            self._check_prompt(length)
 
     def _start_pumps(self, at_least: int) -> None:
         if self._pumps or self._failure:
             return
         if not self._sequences:
             raise RuntimeError("Enter the stream with `async with` before reading it.")
-        self._pumps = [asyncio.create_task(self._pump(it, at_least)) for it in self._sequences]
+        few = len(self._sequences) <= _PARTS_AT_ONCE
+        turn = nullcontext() if few else asyncio.Semaphore(_PARTS_AT_ONCE)
 
-    async def _pump(self, sequence: Sequence, at_least: int) -> None:
-        try:
-            with checks.renaming(self._sent_as):
-                while (part := await sequence.next_part(at_least)).finish_reason is None:
-                    await self._parts.put(part)
-            sequence.cancel()
-            await self._parts.put(part)
-        except Exception as error:  # Whatever it is, the reader must raise it and not wait forever.
-            self._fail(error)
+        async def pump(sequence: Sequence) -> None:
+            try:
+                with checks.renaming(self._sent_as):
+                    await sequence.run(at_least, turn, self._parts.put)
+            except Exception as error:  # The reader must raise it, and not wait forever.
+                self._fail(error)
+
+        self._pumps = [asyncio.create_task(pump(it)) for it in self._sequences]
 
     def _too_late(self) -> DeadlineError:
         return DeadlineError(f"The request did not finish in {self._template.timeout:g} seconds.")
@@ -187,7 +231,11 @@ class AsyncStream:
             self._parts.put_nowait(None)
 
 
-def _sent_as(prompt: str | Chat | list[int], template: wire.Template) -> dict[str, str]:
+def _ids(prompt: EncodedPrompt | list[int]) -> list[int]:
+    return prompt if isinstance(prompt, list) else prompt.ids
+
+
+def _sent_as(prompt: object, template: wire.Template) -> dict[str, str]:
     """The caller's name for each field that a service may refuse."""
     option = template.constraint_option or "tools"
     if not isinstance(prompt, Chat):

@@ -1,54 +1,14 @@
 """The client for blocking programs: `AsyncClient` on an event loop in a thread of its own."""
 
-import asyncio
-import threading
-from collections.abc import Coroutine, Sequence
-from typing import Any, Self, TypeVar, Unpack
+from collections.abc import Callable, Sequence
+from typing import Self, Unpack
 
-from lockstep.client._replicas.replica import CLOSED
+from lockstep.client._loop_thread import LoopThread
 from lockstep.client.async_client import AsyncClient
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Timing, Usage
 from lockstep.client.stream import AsyncStream
-from lockstep.errors import UnavailableError
 from lockstep.settings import Settings
-
-T = TypeVar("T")
-
-
-class _LoopThread:
-    def __init__(self) -> None:
-        self.stopped = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="lockstep", daemon=True)
-        self._thread.start()
-        # Held while work is handed over, so that none reaches a loop that will not run it.
-        self._handing_over = threading.Lock()
-
-    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with self._handing_over:
-            if self.stopped:
-                coroutine.close()
-                raise UnavailableError(CLOSED)
-            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # After Ctrl-C, this frees the sequences.
-
-    def stop(self) -> None:
-        with self._handing_over:
-            if self.stopped:
-                return
-            self.stopped = True
-        asyncio.run_coroutine_threadsafe(self._wait_for_other_tasks(), self._loop).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
-
-    async def _wait_for_other_tasks(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        await asyncio.gather(*others, return_exceptions=True)
 
 
 class Stream:
@@ -58,7 +18,7 @@ class Stream:
     unfinished. Choices interleave; each one's parts come in order.
     """
 
-    def __init__(self, stream: AsyncStream, loop: _LoopThread) -> None:
+    def __init__(self, stream: AsyncStream, loop: LoopThread) -> None:
         self._stream = stream
         self._loop = loop
 
@@ -79,6 +39,11 @@ class Stream:
     def timings(self) -> list[Timing]:
         """One for each choice that has had a token."""
         return self._stream.timings()
+
+    def batched(self) -> Self:
+        """The same stream in fewer, larger parts, which cost less. Call it before reading."""
+        self._loop.run(self._stream.batched())
+        return self
 
     def collect(self) -> Completion:
         """Read the whole stream and join each choice's parts."""
@@ -120,7 +85,7 @@ class Client:
         **connection: Unpack[ConnectionOptions],
     ) -> None:
         self._client = AsyncClient(tokenizer, generator, **connection)
-        self._loop = _LoopThread()
+        self._loop = LoopThread(self._client.close)
 
     def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion:
         """Continue a prompt, or each of several, `n` times."""
@@ -131,15 +96,17 @@ class Client:
         prompt: Prompt | Sequence[Prompt],
         *,
         info: Info | None = None,
+        check_prompt: Callable[[int], None] | None = None,
         **options: Unpack[Options],
     ) -> Stream:
         """The same as `generate`, in parts. Enter it with `with`, then iterate.
 
         With `info` from an earlier call, raises `MismatchError` if the fingerprint has changed.
+        `check_prompt` is told each prompt's length before anything is generated, and may raise.
         """
 
         async def on_the_loop() -> AsyncStream:
-            return self._client.stream(prompt, info=info, **options)
+            return self._client.stream(prompt, info=info, check_prompt=check_prompt, **options)
 
         return Stream(self._loop.run(on_the_loop()), self._loop)
 
@@ -186,9 +153,7 @@ class Client:
 
     def close(self) -> None:
         """Disconnect. Requests still running raise `UnavailableError`."""
-        if not self._loop.stopped:
-            self._loop.run(self._client.close())
-            self._loop.stop()
+        self._loop.stop()
 
     def __enter__(self) -> Self:
         return self

@@ -63,8 +63,8 @@ def test_a_service_refusal_names_the_callers_field(client):
 
 def test_an_oversized_request_is_sent_once(client, generator):
     with pytest.raises(InvalidRequestError, match="maximum context length"):
-        client.generate([[5], [5] * 9000], n=16)
-    assert [len(request.prompt_ids) for request in generator.requests] == [9000]
+        client.generate([[5], [5] * 8000], n=16, max_tokens=200)
+    assert [len(request.prompt_ids) for request in generator.requests] == [8000]
 
 
 def test_one_refused_sequence_cancels_the_others(client, generator):

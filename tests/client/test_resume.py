@@ -130,6 +130,23 @@ def test_a_request_that_breaks_every_generator_is_given_up(stack, generator, oth
     assert len(generator.requests) + len(other[0].requests) == 4
 
 
+def test_a_drain_that_cuts_a_stream_is_named_as_the_cause(stack, generator):
+    async def draining(request, context):
+        if generator.requests:
+            await abort(context, DrainingError("Stopping."))
+        return await generator.GetInfo(request, context)
+
+    only = ScriptedGenerator(generator.vocab_size)
+    only.GetInfo, only.requests = draining, generator.requests
+    only.breaks_after, only.breakage = 1, DrainingError("Stopping.")
+    with (
+        stack.replica(only) as address,
+        Client(stack.addresses["tokenizer"], address, resume_seconds=0) as client,
+        pytest.raises(UnavailableError, match=r"generator at .* was told to shut down"),
+    ):
+        client.generate("Hi", max_tokens=4, ignore_eos=True)
+
+
 def test_a_drain_is_not_held_against_a_request(stack, generator):
     generator.says, generator.breaks_after = byte_ids("a"), 2
     generator.breakage = DrainingError("Stopping.")

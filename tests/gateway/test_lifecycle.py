@@ -97,6 +97,7 @@ def test_a_signal_ends_open_streams_with_an_error_event(stack, generator, number
         finally:
             process.kill()
     assert ("service_unavailable" in error, done, process.returncode) == (True, "data: [DONE]", 0)
+    assert "The server is shutting down, and this request outlasted --drain-seconds" in error
     assert "Traceback" not in log
     assert "private" not in log
     generator.wait_until(running=0, cancelled=1)

@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import subprocess
+import sys
 import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
@@ -12,12 +14,13 @@ import torch
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from lockstep._service.gate import Gate
-from lockstep._service.serving import listening, loading
+from lockstep._service.serving import CHANNEL_OPTIONS, listening, loading
 from lockstep.errors import DrainingError, UnavailableError, from_rpc_error
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
 from lockstep_generator.server import process as server
+from lockstep_generator.server import service as service_module
 from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.assembly import build_engine
@@ -187,6 +190,76 @@ async def test_a_message_over_the_limit_is_refused_by_name(running):
         assert (
             "maximum context length" in (await failure(caller.start(prompt_ids=[1] * 2000))).message
         )
+
+
+async def test_a_queue_that_large_requests_have_filled_still_takes_small_ones(running):
+    async def accepted(caller, request_id):
+        calls.append(caller.start(request_id=request_id))
+        return bool(await calls[-1].initial_metadata())
+
+    calls = []
+    async with running(max_waiting=40) as (caller, inside):
+        inside.steps.clear()
+        assert [await accepted(caller, "large") for _ in range(41)] == [True] * 40 + [False]
+        # The large one counts as 16, and the small ones have a limit too.
+        assert [await accepted(caller, str(at)) for at in range(25)] == [True] * 24 + [False]
+        for call in calls:
+            call.cancel()
+
+
+async def test_128_copies_of_a_prompts_scores_leave_room_for_other_calls(running, monkeypatch):
+    """The first release's client asks for them. A health check needs passes of the event loop."""
+    passes, written_in, write = [0], [], service_module.write_update
+
+    async def count_passes():
+        while True:
+            passes[0] += 1
+            await asyncio.sleep(0)
+
+    def recorded(update):
+        for message in write(update):
+            written_in.extend(passes * bool(message.prompt_tokens))
+            yield message
+
+    monkeypatch.setattr(service_module, "write_update", recorded)
+    async with running() as (caller, _):
+        counting = asyncio.create_task(count_passes())
+        await asyncio.gather(
+            *(ids(caller.start(prompt_logprobs=1, max_tokens=1)) for _ in range(128))
+        )
+        counting.cancel()
+    assert len(set(written_in)) == len(written_in) >= 128
+
+
+STUCK = """
+import sys, threading
+from lockstep.settings import Settings
+from lockstep_generator.server import process
+
+def stuck_in_a_step(self):
+    print("stuck", flush=True)
+    threading.Event().wait()
+
+process.Engine.step = stuck_in_a_step
+process.self_test = lambda *_: None
+settings = Settings(model=sys.argv[1], port=int(sys.argv[2]), drain_seconds=1, threads=1)
+process.serve(*process.load(settings), settings)
+"""
+
+
+async def test_a_generator_that_is_stuck_in_a_step_exits_on_sigterm(target):
+    command = [sys.executable, "-c", STUCK, str(target), str(port := free_port())]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", CHANNEL_OPTIONS) as channel:
+                await asyncio.wait_for(channel.channel_ready(), 240)
+                await (call := Caller(channel).start()).initial_metadata()
+                assert process.stdout.readline() == "stuck\n"
+                process.terminate()
+                assert await asyncio.to_thread(process.wait, 120) == 0
+                call.cancel()
+        finally:
+            process.kill()
 
 
 def test_replicas_that_start_together_fit_the_memory_together():

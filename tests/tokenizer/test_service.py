@@ -112,7 +112,7 @@ def test_other_calls_finish_while_huge_prompts_are_being_encoded(byte_level, mon
     entered, others_done = threading.Event(), threading.Event()
     encode = Encoder.encode
 
-    def held_until_the_others_finish(self, text, add_special_tokens):
+    def held_until_the_others_finish(self, text, add_special_tokens, progress):
         if len(text) > 100_000:
             entered.set()
             assert others_done.wait(60)

@@ -4,6 +4,7 @@ import os
 import sys
 
 from lockstep._service.garbage import calm_collector
+from lockstep._service.signals import exit_soon
 from lockstep._service.startup import run_command
 from lockstep.settings import Settings
 
@@ -26,7 +27,8 @@ def run(settings: Settings) -> None:
 
         service = TokenizerService.load(settings)
     calm_collector()
-    uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings))
+    uvloop.run(serve_until_signalled(SERVICE_NAME, service.register, settings, service.watch))
+    exit_soon()
 
 
 if __name__ == "__main__":

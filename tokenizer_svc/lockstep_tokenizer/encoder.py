@@ -1,17 +1,26 @@
 """Text into ids, with offsets that tile the text as it was sent."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate, islice
 from typing import NamedTuple
 
 from tokenizers import AddedToken, Encoding, Tokenizer
 
 from lockstep_tokenizer.sections import can_be_cut, sections
+from lockstep_tokenizer.token_floor import TokenFloor
 from lockstep_tokenizer.vocabulary import Vocabulary
 
 # A noncharacter that no vocabulary has learned.
 _UNKNOWN = "\U0010fffe"
+# In characters. A shorter text is quick to encode whole, which gives a refusal its exact count.
+_LONG = 2**16
+_HUGE = 2**18
+
+Progress = Callable[[int], None]
+"""Is told, as a long text is encoded, a number of tokens that it has at least. It may raise."""
 
 
 class Encoded(NamedTuple):
@@ -35,38 +44,55 @@ class Encoder:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._can_be_cut = can_be_cut(tokenizer)
+        self._floor = TokenFloor(tokenizer, vocabulary)
+        self._huge_call = threading.Lock()
         self._literal = _LiteralEncoder(tokenizer, vocabulary)
         self._dropped_bytes = b""
         if vocabulary.byte_level:
             known = {data for data in vocabulary.data_of(range(vocabulary.size)) if len(data) == 1}
             self._dropped_bytes = bytes(b for b in range(256) if bytes([b]) not in known)
 
-    def encode(self, text: str, add_special_tokens: bool) -> Encoded:
+    def encode(
+        self, text: str, add_special_tokens: bool, progress: Progress | None = None
+    ) -> Encoded:
         """The text of a special token is that token."""
-        ids, starts = self._encode(text)
+        ids, starts = self._encode(text, progress)
         bos, eos = (self.bos, self.eos) if add_special_tokens else ([], [])
         return self._tile(text, ids, starts, bos, eos)
 
-    def encode_chat(self, parts: Sequence[str], add_special_tokens: bool) -> Encoded:
+    def encode_chat(
+        self, parts: Sequence[str], add_special_tokens: bool, progress: Progress | None = None
+    ) -> Encoded:
         """Of [text, special token, text, ..., text], only the odd parts become special tokens."""
         text = "".join(parts)
-        ids, starts = self._encode(text)
+        ids, starts = self._encode(text, progress)
         if not self._literal.agrees(parts, ids):
-            ids, starts = self._literal.encode(parts)
+            with self._room_for(text):
+                ids, starts = self._literal.encode(parts)
         bos, eos = (self.bos, self.eos) if add_special_tokens else ([], [])
         return self._tile(text, ids, starts, [] if ids[: len(bos)] == bos else bos, eos)
 
     def names(self, ids: Sequence[int]) -> list[str]:
         return [self._tokenizer.id_to_token(token_id) or "" for token_id in ids]
 
-    def _encode(self, text: str) -> tuple[list[int], list[int]]:
+    def _encode(self, text: str, progress: Progress | None) -> tuple[list[int], list[int]]:
         ids: list[int] = []
         starts: list[int] = []
+        if progress and len(text) > _LONG:
+            for count in self._floor.counts(text):
+                progress(count)
         for offset, section in sections(text) if self._can_be_cut else [(0, text)]:
-            encoding = _run(self._tokenizer, section)
-            ids += encoding.ids
-            starts += (offset + start for start, _ in _spans(encoding))
+            if progress and offset > _LONG:
+                progress(len(ids))
+            with self._room_for(section):
+                encoding = _run(self._tokenizer, section)
+                ids += encoding.ids
+                starts += (offset + start for start, _ in _spans(encoding))
         return ids, starts
+
+    def _room_for(self, text: str) -> AbstractContextManager[object]:
+        """Huge calls go one at a time: each takes over a hundred bytes for every character."""
+        return self._huge_call if len(text) > _HUGE else nullcontext()
 
     def _tile(
         self, text: str, ids: list[int], starts: list[int], bos: list[int], eos: list[int]

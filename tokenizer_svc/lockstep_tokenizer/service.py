@@ -1,11 +1,14 @@
 """The gRPC face of the tokenizer."""
 
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
-from lockstep._service.limits import check_message_size
+from lockstep._service.gate import Gate
+from lockstep._service.limits import check_count, check_message_size, over_context
+from lockstep._service.watchdog import watch_for_stalls
 from lockstep.errors import InvalidRequestError, LockstepError, MismatchError, abort
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2 as pb
@@ -14,9 +17,11 @@ from lockstep_tokenizer.conversation import read_chat
 from lockstep_tokenizer.loading import LoadedTokenizer, load_tokenizer
 from lockstep_tokenizer.stream import Stream
 from lockstep_tokenizer.tools.planning import plan_reply
-from lockstep_tokenizer.workers import Workers
+from lockstep_tokenizer.workers import SMALL, Job, Workers
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["TokenizerService"].full_name
+
+T = TypeVar("T")
 
 
 class TokenizerService(rpc.TokenizerServiceServicer):
@@ -32,6 +37,11 @@ class TokenizerService(rpc.TokenizerServiceServicer):
     def register(self, server: grpc.aio.Server) -> None:
         rpc.add_TokenizerServiceServicer_to_server(self, server)
 
+    async def watch(self, gate: Gate) -> None:
+        """While a thread is stuck, send the callers elsewhere and take no others."""
+        workers, limit = self._workers, self._settings.max_step_seconds
+        await watch_for_stalls("tokenizer", gate, limit, workers.is_stuck, workers.fail_with)
+
     async def GetInfo(
         self, request: pb.TokenizerServiceGetInfoRequest, context: Any
     ) -> pb.TokenizerServiceGetInfoResponse:
@@ -44,53 +54,80 @@ class TokenizerService(rpc.TokenizerServiceServicer):
             chat_template=tokenizer.template_source,
             special_tokens=tokenizer.special_tokens,
             tokenizer_class=tokenizer.class_name,
+            max_messages=self._settings.max_messages,
+            max_tools=self._settings.max_tools,
         )
 
     async def Encode(self, request: pb.EncodeRequest, context: Any) -> pb.EncodeResponse:
         try:
             self._check_fingerprint(request.fingerprint)
-            check_message_size(size := request.ByteSize(), self._settings)
-            return await self._workers.run(size, self._encode, request)
+            messages = request.chat.messages
+            check_count("messages", len(messages), "max_messages", self._settings)
+            check_count("tools", len(request.chat.tools), "max_tools", self._settings)
+            written = len(request.text) + sum(len(message.content) for message in messages)
+            check_message_size(size := request.ByteSize(), self._settings, written)
+            # A chat template is a program, which may take any time however small the chat is.
+            if size < SMALL and not request.HasField("chat"):
+                return self._encode(request, Job())
+            return await self._workers.run(size, request.request_id, partial(self._encode, request))
         except LockstepError as error:
             await abort(context, error)
 
     async def Decode(self, request: pb.DecodeRequest, context: Any) -> pb.DecodeResponse:
+        decode, ids = self._tokenizer.vocabulary.decode, request.ids
         try:
-            check_message_size(request.ByteSize(), self._settings)
+            check_message_size(request.ByteSize(), self._settings, len(ids))
+            # It has no request_id, so each call counts as a request.
+            text = await self._run(len(ids), context, decode, ids, request.skip_special_tokens)
         except LockstepError as error:
             await abort(context, error)
-        decode = self._tokenizer.vocabulary.decode
-        ids, skip = request.ids, request.skip_special_tokens
-        return pb.DecodeResponse(text=await self._workers.run(len(ids), decode, ids, skip))
+        return pb.DecodeResponse(text=text)
 
     async def Detokenize(
         self, requests: AsyncIterator[pb.DetokenizeRequest], context: Any
     ) -> AsyncIterator[pb.DetokenizeResponse]:
-        run = self._workers.run
-        stream = None
+        stream, request_id = None, ""
         try:
             async for request in requests:
                 check_message_size(size := request.ByteSize(), self._settings)
                 if stream is None:
-                    self._check_fingerprint(request.open.fingerprint)
-                    stream = await run(size, Stream, self._tokenizer, self._settings, request)
-                yield await run(size, stream.answer, request)
+                    request_id = request.open.request_id
+                    stream = await self._open(request, size)
+                yield await self._run(size, request_id, stream.answer, request)
                 if stream.finished:
                     return
         except LockstepError as error:
             await abort(context, error)
+
+    async def _open(self, request: pb.DetokenizeRequest, size: int) -> Stream:
+        opening, settings = request.open, self._settings
+        self._check_fingerprint(opening.fingerprint)
+        if not opening.HasField("prompt_text"):  # Else the ids are Encode's, not the user's.
+            check_message_size(size, settings, len(opening.prompt_ids))
+        return await self._run(size, opening.request_id, Stream, self._tokenizer, settings, request)
+
+    async def _run(self, size: int, request: object, work: Callable[..., T], *args: object) -> T:
+        if size < SMALL:
+            return work(*args)
+        return await self._workers.run(size, request, lambda job: work(*args))
 
     def _check_fingerprint(self, expected: str) -> None:
         if expected not in ("", own := self._tokenizer.fingerprint):
             message = f"This tokenizer's fingerprint is {own}, not the one asked for."
             raise MismatchError(message, "fingerprint")
 
-    def _encode(self, request: pb.EncodeRequest) -> pb.EncodeResponse:
+    def _encode(self, request: pb.EncodeRequest, job: Job) -> pb.EncodeResponse:
+        def progress(count: int) -> None:
+            job.checkpoint()
+            if 0 < request.max_model_len < count:
+                param = "messages" if request.HasField("chat") else "prompt"
+                raise over_context(request.max_model_len, f"the prompt has at least {count}", param)
+
         encoder, templates = self._tokenizer.encoder, self._tokenizer.templates
         text, reading, grammar = None, None, ""
         if request.HasField("text"):
             adds = request.add_special_tokens or not request.HasField("add_special_tokens")
-            ids, offsets = encoder.encode(request.text, adds)
+            ids, offsets = encoder.encode(request.text, adds, progress)
         elif not request.HasField("chat"):
             raise InvalidRequestError("Give a text or a chat to encode.", "input")
         elif templates is None:
@@ -105,7 +142,7 @@ class TokenizerService(rpc.TokenizerServiceServicer):
             parts = template.render(chat)
             text = "".join(parts)
             reading, grammar = plan_reply(template.dialect, chat, text)
-            ids, offsets = encoder.encode_chat(parts, request.add_special_tokens)
+            ids, offsets = encoder.encode_chat(parts, request.add_special_tokens, progress)
         names = encoder.names(ids) if request.return_token_names else ()
         return pb.EncodeResponse(
             ids=ids, offsets=offsets, text=text, token_names=names, reading=reading, grammar=grammar

@@ -10,6 +10,7 @@ import uvloop
 from lockstep._service.garbage import calm_collector
 from lockstep._service.hub import first_line
 from lockstep._service.serving import serve_until_signalled
+from lockstep._service.signals import exit_soon
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.data.slots import PAGE_SIZE
@@ -71,5 +72,6 @@ async def _listen(engine: Engine, models: Models, settings: Settings) -> None:
     service = GeneratorService(worker, models, settings)
     try:
         await serve_until_signalled(SERVICE_NAME, service.register, settings, service.watch)
+        exit_soon()
     finally:
         worker.stop()

@@ -6,10 +6,13 @@ from typing import Any
 
 import grpc
 
+from lockstep._service.fairness import Quotas
 from lockstep._service.gate import Gate
-from lockstep._service.limits import check_message_size, over_limit
+from lockstep._service.limits import check_count, check_message_size, over_limit
+from lockstep._service.watchdog import watch_for_stalls
 from lockstep.errors import (
     ACCEPTED_HEADER,
+    InvalidRequestError,
     LockstepError,
     MismatchError,
     UnavailableError,
@@ -19,35 +22,34 @@ from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1 import generator_pb2_grpc
 from lockstep_generator.server.messages import read_request, write_update
+from lockstep_generator.server.queue_shares import QueueShares
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.loading import Models
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GeneratorService"].full_name
-_WATCH_SECONDS = 0.5
+_LONG_PROMPT = 1024
 
 
 class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
     def __init__(self, worker: Worker, models: Models, settings: Settings) -> None:
         self._worker, self._models, self._settings = worker, models, settings
+        self._queue_shares = QueueShares()
+        self._turn, self._turn_quotas = asyncio.Lock(), Quotas(1)
 
     def register(self, server: grpc.aio.Server) -> None:
         generator_pb2_grpc.add_GeneratorServiceServicer_to_server(self, server)
 
     async def watch(self, gate: Gate) -> None:
         """While the engine is stuck, send its callers elsewhere and take no others."""
-        limit, was_stuck = self._settings.max_step_seconds, False
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            refusal = None
-            if stuck := self._worker.is_stuck(limit):
-                words = over_limit("The engine is stuck in a step", "max_step_seconds", limit)
-                self._worker.fail_all(refusal := UnavailableError(words))
-            if stuck != was_stuck:
-                logger.warning("the engine is %s", "stuck" if stuck else "moving again")
-                await gate.refuse_with(refusal)
-            was_stuck = stuck
+        worker, limit = self._worker, self._settings.max_step_seconds
+
+        def fail_calls(error: UnavailableError | None) -> None:
+            if error:
+                worker.fail_all(error)
+
+        await watch_for_stalls("engine", gate, limit, worker.is_stuck, fail_calls)
 
     async def GetInfo(
         self, request: pb.GeneratorServiceGetInfoRequest, context: Any
@@ -97,19 +99,21 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                 f"This generator's fingerprint is {fingerprint}, not the one to resume on.",
                 "resume",
             )
-        # Before any field is copied. Clients match the words that refuse a long prompt.
-        self._worker.engine.limits.check_prompt_length(len(message.prompt_ids))
-        check_message_size(message.ByteSize(), self._settings)
-        request, accept = read_request(message), self._worker.engine.accept
-        # Compiling a grammar can take a second, which other streams should not feel.
-        sequence = (
-            await asyncio.to_thread(accept, request) if request.constraint else accept(request)
-        )
-        with self._worker.running(sequence) as updates:
+        self._check_sizes(message)
+        owner = message.request_id, message.sampling.seed
+        if len(message.prompt_ids) > _LONG_PROMPT:
+            await self._wait_for_turn(owner)
+        sequence = await self._worker.engine.accept_async(read_request(message))
+        with (
+            self._queue_shares.holding(owner) as uncounted,
+            self._worker.running(sequence, uncounted) as updates,
+        ):
             logger.debug("request %.80r accepted", message.request_id)
             await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))
-            first = True
+            first, scoring = True, message.HasField("prompt_logprobs")
             async for update in updates:
+                if scoring:
+                    await self._wait_for_turn(owner)
                 for response in write_update(update):
                     if first:
                         response.start.seed = sequence.request.sampling.seed
@@ -117,6 +121,27 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                         response.start.cached_tokens = sequence.cached_tokens or 0
                         first = False
                     await self._write(context, response)
+                    if scoring := scoring and not response.tokens:
+                        await self._wait_for_turn(owner)
+
+    def _check_sizes(self, message: pb.GenerateRequest) -> None:
+        """Before any field is copied."""
+        limits, settings = self._worker.engine.limits, self._settings
+        limits.check_prompt_length(len(message.prompt_ids))
+        if len(message.resume.output_ids) > limits.max_model_len:
+            raise InvalidRequestError("resume holds more than the request yields.", "resume")
+        check_count("stop_token_ids", len(message.stop_token_ids), "max_logit_bias", settings)
+        check_count("logit_bias", len(message.sampling.logit_bias), "max_logit_bias", settings)
+        written = max(len(message.cache_salt), len(message.request_id))
+        check_message_size(message.ByteSize(), settings, written)
+
+    async def _wait_for_turn(self, owner: object) -> None:
+        """Large messages are handled one to a pass of the event loop, round-robin by request.
+
+        A hundred in one pass would keep every other call waiting, health checks included.
+        """
+        async with self._turn_quotas.of(owner), self._turn:
+            await asyncio.sleep(0)
 
     async def _write(self, context: Any, response: pb.GenerateResponse) -> None:
         """A caller who stops reading loses its place, and may resume when it reads again."""

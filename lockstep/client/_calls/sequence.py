@@ -1,9 +1,11 @@
 """One sample of one prompt: the generator's ids go through the tokenizer and come out as parts."""
 
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 
 from lockstep.client._calls.detokenizing import Detokenizing
 from lockstep.client._calls.generating import Generating
+from lockstep.client._calls.prompt_scores import PromptScores
 from lockstep.client._replicas.services import EncodedPrompt, Services
 from lockstep.client._requests.wire import Template
 from lockstep.client.results import Alternative, Choice, Info, Timing, Token, ToolCall
@@ -13,13 +15,20 @@ from lockstep.v1 import generator_pb2, tokenizer_pb2
 
 class Sequence:
     def __init__(
-        self, services: Services, template: Template, prompt: EncodedPrompt | list[int], index: int
+        self,
+        services: Services,
+        template: Template,
+        prompt: EncodedPrompt | list[int],
+        index: int,
+        prompt_scores: PromptScores | None,
     ) -> None:
         self.prompt_ids = prompt.ids if isinstance(prompt, EncodedPrompt) else prompt
         self._services = services
         self._template = template
         self._prompt = prompt
         self._index = index
+        self._prompt_scores = prompt_scores
+        self._scores_prompt = prompt_scores is not None and index % template.n == 0
         self._grammar, self._reading = _reply_plan(prompt, template)
         self._generating: Generating | None = None
         self._detokenizing: Detokenizing | None = None
@@ -44,6 +53,8 @@ class Sequence:
             prompt_ids=self.prompt_ids, sample_index=self._index % self._template.n
         )
         request.MergeFrom(self._template.generate)
+        if not self._scores_prompt:
+            request.ClearField("prompt_logprobs")
         if self._grammar:
             request.constraint.grammar = self._grammar
         request.resume.fingerprint = info.generator_fingerprint
@@ -58,19 +69,54 @@ class Sequence:
         self._first_part.prompt_text = response.prompt_text
         self._first_part.prompt_tokens = _tokens(response.prompt_pieces, [generator_pb2.Token()])
 
-    async def next_part(self, at_least: int) -> Choice:
-        """Waits for `at_least` more tokens, or the end, and returns those that are now final."""
+    async def run(
+        self,
+        at_least: int,
+        turn: AbstractAsyncContextManager[object],
+        deliver: Callable[[Choice], Awaitable[None]],
+    ) -> None:
+        """Deliver the parts, waiting for `at_least` more tokens, or the end, before each.
+
+        A part is made and delivered inside `turn`, which the request's sequences share.
+        """
         assert self._generating is not None
-        assert self._detokenizing is not None
-        part, self._first_part = self._first_part or Choice(self._index, "", []), None
+        assert self._first_part is not None
+        part, self._first_part, shared = self._first_part, None, self._prompt_scores
+        if shared and self._scores_prompt:
+            await self._generating.wait_for(1)
+            await shared.places.acquire()  # Released when the first part is read.
+        elif shared:
+            await shared.wait()
         while True:
             await self._generating.wait_for(at_least)
-            arrivals, response, scores = await self._detokenizing.advance()
-            if arrivals.prompt_tokens:
-                part.prompt_tokens += _tokens(response.prompt_pieces, arrivals.prompt_tokens)
-            part.text += response.text  # The end of an echoed prompt may come before any piece.
-            if scores or arrivals.finish:
-                break
+            async with turn:
+                if not await self._advance(part):
+                    continue
+                if shared:
+                    if self._scores_prompt:
+                        shared.give(part.prompt_tokens)
+                    part.prompt_tokens, shared = shared.take(), None
+                if part.finish_reason:
+                    self.cancel()
+                    return await deliver(part)
+                await deliver(part)
+            part = Choice(self._index, "", [])
+
+    def cancel(self) -> None:
+        if self._generating is not None:
+            self._generating.cancel()
+        if self._detokenizing is not None:
+            self._detokenizing.cancel()
+
+    async def _advance(self, part: Choice) -> bool:
+        """Add what has arrived to the part. True once it has final tokens, or the end."""
+        assert self._detokenizing is not None
+        arrivals, response, scores = await self._detokenizing.advance()
+        if arrivals.prompt_tokens:
+            part.prompt_tokens += _tokens(response.prompt_pieces, arrivals.prompt_tokens)
+        part.text += response.text  # The end of an echoed prompt may come before any piece.
+        if not scores and not arrivals.finish:
+            return False
         part.tokens = _tokens(response.pieces[:], scores)
         # The generator overruns a stop string by as much as timing allows, so the tokenizer's
         # cut comes before whatever the generator says.
@@ -86,13 +132,7 @@ class Sequence:
             part.content = part.text
         else:
             _add_delta(part, response.delta)
-        return part
-
-    def cancel(self) -> None:
-        if self._generating is not None:
-            self._generating.cancel()
-        if self._detokenizing is not None:
-            self._detokenizing.cancel()
+        return True
 
     def _opening(self, info: Info) -> tokenizer_pb2.DetokenizeRequest:
         request = tokenizer_pb2.DetokenizeRequest(open=self._template.open)
@@ -105,7 +145,7 @@ class Sequence:
             request.open.reading.CopyFrom(self._reading)
             seed, sample = self._template.generate.sampling.seed, self._index % self._template.n
             request.open.reading.call_id_salt = f"{seed} {sample}"
-        if self._template.generate.HasField("prompt_logprobs"):
+        if self._scores_prompt:
             # The generator has no row for the first token, which nothing predicts.
             request.prompt_rows.add(id=self.prompt_ids[0])
         return request

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from lockstep._service.access import trusted_roots
@@ -81,6 +82,15 @@ class Pool(Generic[R]):
             task.cancel()
         for replica in [*self.replicas.values(), *self._unlisted]:
             await replica.close()
+
+    def close_soon(self) -> None:
+        """Any thread may call it. It does not wait."""
+        if self._tasks and not self.closed:
+            with suppress(RuntimeError):  # The loop has been closed.
+                self._tasks[0].get_loop().call_soon_threadsafe(self._start_closing)
+
+    def _start_closing(self) -> None:
+        self._closing = asyncio.create_task(self.close())
 
     def _able(self, fingerprint: str) -> list[R]:
         usable = (each for each in self.replicas.values() if each.usable)

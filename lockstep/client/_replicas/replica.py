@@ -28,6 +28,8 @@ GeneratorInfo = generator_pb2.GeneratorServiceGetInfoResponse
 Answer = TypeVar("Answer", TokenizerInfo, GeneratorInfo)
 
 CLOSED = "The request was cut off because the client is shutting down."
+_DRAINED = "it was told to shut down"
+_UNKNOWN = "it is starting, stopping or stuck, or cannot be reached"
 # A server that stops cancels the calls that outlast its grace.
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 _SLOW_SECONDS = 1
@@ -44,9 +46,9 @@ class Replica(ABC, Generic[Answer]):
     def __init__(self, address: str, name: str, settings: Settings, roots: bytes | None) -> None:
         """`name` is the address as it was given, which a certificate must match."""
         self.address, self.name = address, name
-        self.trouble: LockstepError | None = self.unavailable()
         self.hung = False
         self.draining = False  # Stays so once it has exited, until it serves again.
+        self.trouble: LockstepError | None = self.unavailable()
         self.calls: set[grpc.aio.Call] = set()
         self._roots = roots
         self._hang_seconds = settings.hang_seconds
@@ -101,7 +103,7 @@ class Replica(ABC, Generic[Answer]):
         except grpc.aio.AioRpcError as error:
             failure = from_rpc_error(error)
             if isinstance(failure, DrainingError):
-                raise DrainingError(self.unavailable().message) from None
+                raise DrainingError(self._unavailable_because(_DRAINED)) from None
             if error.code() in _GONE:
                 raise self.unavailable() from error
             raise failure from None
@@ -113,15 +115,16 @@ class Replica(ABC, Generic[Answer]):
             raise
 
     def unavailable(self) -> UnavailableError:
-        return UnavailableError(
-            f"The {self.service} at {self.address} is not available: "
-            "it is starting, stopping or stuck, or cannot be reached."
-        )
+        return UnavailableError(self._unavailable_because(_DRAINED if self.draining else _UNKNOWN))
 
     async def close(self) -> None:
-        self._closed, self.trouble = True, UnavailableError(CLOSED)
+        self._closed = True
         if self._checking is not None:
+            if self.usable:
+                # gRPC never frees a connection whose cancelled call ends after its loop has.
+                await asyncio.wait([self._checking], timeout=_SLOW_SECONDS)
             self._checking.cancel()
+        self.trouble = UnavailableError(CLOSED)
         await self._disconnect()
 
     @abstractmethod
@@ -156,6 +159,9 @@ class Replica(ABC, Generic[Answer]):
             state = "hung" if hung else "draining" if self.draining else "not serving"
             logger.info("the %s at %s is %s", self.service, self.address, state)
         self.trouble, self.hung = trouble, hung
+
+    def _unavailable_because(self, cause: str) -> str:
+        return f"The {self.service} at {self.address} is not available: {cause}."
 
     def _state(self) -> grpc.ChannelConnectivity | None:
         return None if self._channel is None else self._channel.get_state()

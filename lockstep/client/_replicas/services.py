@@ -2,11 +2,14 @@
 
 import asyncio
 import hashlib
+import secrets
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import length_hint
 from typing import Any
 
+from lockstep._service.limits import check_count
 from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import Generator, GeneratorInfo, Tokenizer, TokenizerInfo
@@ -20,7 +23,7 @@ from lockstep.v1 import tokenizer_pb2
 
 # A generator that takes longer than this is reported as it last was.
 _STATUS_SECONDS = 0.025
-_MANY_MESSAGES = 1000
+_MANY_ITEMS = 256
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,9 @@ class Services:
     ) -> None:
         self.tokenizers = Pool(Tokenizer, tokenizer, settings)
         self.generators = Pool(Generator, generator, settings)
+        # A pool's own tasks keep it alive, so it must be told when nobody is left to close it.
+        for pool in (self.tokenizers, self.generators):
+            weakref.finalize(self, pool.close_soon).atexit = False
 
     async def info(self) -> Info:
         """Never cached: either service may have restarted with another model since last asked.
@@ -58,16 +64,18 @@ class Services:
         return_token_names: bool = False,
         fingerprint: str = "",
         answer_schema: str = "",
+        max_model_len: int = 0,
+        request_id: str = "",
     ) -> EncodedPrompt:
-        heavy = isinstance(prompt, Chat) and length_hint(prompt.messages) > _MANY_MESSAGES
-        request = await off_loop_if(
-            heavy, wire.encode_request, prompt, add_special_tokens, return_token_names
-        )
-        request.fingerprint = fingerprint
-        if isinstance(prompt, Chat):
-            request.chat.answer_schema_json = answer_schema
-
         async def encode(tokenizer: Tokenizer) -> Any:
+            heavy = isinstance(prompt, Chat) and _count_items(prompt, tokenizer.info) > _MANY_ITEMS
+            request = await off_loop_if(
+                heavy, wire.encode_request, prompt, add_special_tokens, return_token_names
+            )
+            request.fingerprint, request.max_model_len = fingerprint, max_model_len
+            request.request_id = request_id or secrets.token_hex(16)
+            if isinstance(prompt, Chat):
+                request.chat.answer_schema_json = answer_schema
             with tokenizer.calling():
                 return await tokenizer.start(tokenizer.stub.Encode, request)
 
@@ -99,6 +107,16 @@ class Services:
 
     async def close(self) -> None:
         await together([self.tokenizers.close(), self.generators.close()])
+
+
+def _count_items(chat: Chat, limits: TokenizerInfo) -> int:
+    """Its messages and tools. Too many are refused here, before any is read."""
+    messages, tools = length_hint(chat.messages), length_hint(chat.tools)
+    if limits.max_messages:  # An older tokenizer has no such limits.
+        settings = Settings(max_messages=limits.max_messages, max_tools=limits.max_tools)
+        check_count("messages", messages, "max_messages", settings)
+        check_count("tools", tools, "max_tools", settings)
+    return messages + tools
 
 
 def _status(replica: Any) -> ReplicaStatus:

@@ -1,7 +1,7 @@
 """Turns a caller's prompts and options into protobuf messages."""
 
 import secrets
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
@@ -62,18 +62,25 @@ def template(options: Options) -> Template:
     )
 
 
-def prompt_list(prompt: Prompt | Sequence[Prompt]) -> list[str | Chat | list[int]]:
-    """One prompt or several, as a list."""
+def prompt_list(prompt: Prompt | Sequence[Prompt]) -> list[str | Chat | Collection[object]]:
+    """One prompt or several, as a list. Ids are not read: there may be too many to be worth it."""
     if isinstance(prompt, str | Chat):
         return [prompt]
     if isinstance(prompt, bytes | Mapping) or not isinstance(prompt, Iterable):
         raise checks.refusal("prompt", "a string, a Chat, token ids or a list of these", prompt)
-    items: list[object] = list(prompt)
-    if items and isinstance(items[0], Mapping):
+    items = _unread_ids(prompt)
+    first = next(iter(items), None)
+    if isinstance(first, Mapping):
         raise InvalidRequestError("prompt holds a message: pass Chat(messages).", "prompt")
-    if not items or not isinstance(items[0], Chat | Iterable):
-        return [checks.token_ids("prompt", items)]
-    return [it if isinstance(it, str | Chat) else checks.token_ids("prompt", it) for it in items]
+    if not isinstance(first, Chat | Iterable):
+        return [items]
+    return [it if isinstance(it, str | Chat) else _unread_ids(it) for it in items]
+
+
+def _unread_ids(values: object) -> Collection[object]:
+    if isinstance(values, bytes) or not isinstance(values, Iterable):
+        raise checks.refusal("prompt", "a list of token ids", values)
+    return values if isinstance(values, Collection) else list(values)
 
 
 def encode_request(

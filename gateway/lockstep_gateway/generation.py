@@ -1,0 +1,107 @@
+"""A request to generate, from its body's bytes to the last byte of its reply."""
+
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from fastapi import Request, Response
+from starlette.types import Send
+
+from lockstep.client import AsyncClient, AsyncStream, Info
+from lockstep.client._requests.checks import renaming
+from lockstep.client._tasks import off_loop_if
+from lockstep.errors import LockstepError
+from lockstep.settings import Settings
+from lockstep_gateway.body import BodyReader, RawBody
+from lockstep_gateway.errors import describe
+from lockstep_gateway.metrics import Metrics
+from lockstep_gateway.replies import Asked, Reply
+from lockstep_gateway.reply_size import ReplySize
+from lockstep_gateway.request_log import CALLER_LEFT, entry_of
+from lockstep_gateway.responses import EventWriter, WhileConnected, send_json
+from lockstep_gateway.schemas import GenerationBody
+from lockstep_gateway.served_model import ServedModel
+from lockstep_gateway.translation import Job
+from lockstep_gateway.writing import ReplyWriter
+
+logger = logging.getLogger(__name__)
+
+
+class Generation:
+    def __init__(
+        self, client: AsyncClient, settings: Settings, bodies: BodyReader, metrics: Metrics
+    ) -> None:
+        self._client, self._settings = client, settings
+        self._bodies, self._metrics = bodies, metrics
+        self._model = ServedModel(client, settings)
+
+    async def respond(
+        self,
+        request: Request,
+        schema: type[Asked],
+        translate: Callable[[Asked, Settings], Job],
+        kind: type[Reply[Asked]],
+    ) -> Response:
+        try:
+            raw = await self._bodies.receive(request)
+        except Exception as error:
+            self._metrics.count(describe(error)[0])
+            raise
+        entry = entry_of(request.scope)
+        entry.reply_id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+
+        async def generate(send: Send, events: EventWriter) -> None:
+            context = (await self._client.info()).max_model_len if raw.is_large else None
+            body, job = await self._bodies.read(raw, schema, translate, context)
+            job.options["request_id"] = entry.reply_id
+            async with self._streaming(raw, body, job) as (stream, size):
+                reply = kind(body, entry.reply_id, self._model.name(stream.info), stream)
+                writer = ReplyWriter(reply, stream, body.n)
+                if body.stream:
+                    await writer.write_chunks(events)
+                else:
+                    await send_json(send, await writer.plain(size))
+
+        async def answer(send: Send) -> None:
+            events, status = EventWriter(send), CALLER_LEFT
+            try:
+                await generate(send, events)
+                status = 200
+            except Exception as error:
+                status, event = describe(error)
+                if not events.started:
+                    raise
+                if not isinstance(error, LockstepError):
+                    logger.exception("%s broke off", entry.reply_id)
+                await events.write(event)
+            finally:
+                entry.status = status
+                self._metrics.count(status)
+            if events.started:
+                await events.end()
+
+        return WhileConnected(answer)
+
+    @asynccontextmanager
+    async def _streaming(
+        self, raw: RawBody, body: GenerationBody, job: Job
+    ) -> AsyncIterator[tuple[AsyncStream, ReplySize]]:
+        info = await self._model.info(body.model)
+        size = self._reply_size(body, job, info)
+        make_stream = partial(
+            self._client.stream, job.prompts, info=info, check_prompt=size.add_prompt, **job.options
+        )
+        with renaming(job.sent_as):
+            # Making it checks the options, of which some are lists.
+            async with await off_loop_if(raw.is_large, make_stream) as stream:
+                try:
+                    yield stream, size
+                finally:
+                    self._metrics.observe(self._model.name(info), stream.timings())
+
+    def _reply_size(self, body: GenerationBody, job: Job, info: Info) -> ReplySize:
+        asked = getattr(body, "logprobs", None)  # A completion's number, or a chat's switch.
+        holds_generated = asked is not None and asked is not False and not body.stream
+        return ReplySize(job.options, holds_generated, info, self._settings.max_reply_logprobs)
