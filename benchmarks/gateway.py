@@ -1,33 +1,33 @@
 """Tokens a second through the gateway and the tokenizer, over a generator with no model.
 
     python -m benchmarks.gateway [--streams 256] [--seconds 10] [--logprobs K] [--singly]
-    python -m benchmarks.gateway --stalls
+    python -m benchmarks.gateway --against-release ROUNDS [the same options]
 
 Gateway, tokenizer, scripted generator and this load client are four processes on the same cores.
 The generator is the real service over a scripted model. With --singly it is a stand-in that sends
 one token a message, as fast as it can. Every request is streamed.
-With --stalls it sends huge requests, one at a time, and times a trivial one beside each.
+With --against-release the three services run from the last release's source and from this, in turn.
 """
 
 import argparse
 import asyncio
-import http.client
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import psutil
 import uvloop
 
+from benchmarks.release import released_tree, this_tree
 from tests.support import scripted
-from tests.support.scripted_gateway import CHAT, COMPLETIONS
 from tests.support.stack import clean_environment, free_port
 from tests.support.tokenizers import write_byte_level_tokenizer
 
@@ -47,17 +47,18 @@ class Result:
     cpu_microseconds_per_token: dict[str, float]
 
 
-def measure(streams=256, seconds=10.0, logprobs=None, singly=False) -> Result:
+def measure(streams=256, seconds=10.0, logprobs=None, singly=False, tree=None) -> Result:
     """Start the processes, keep `streams` requests open for `seconds`, and stop them."""
     body = {"prompt": "Hello world", "max_tokens": TOKENS_A_REQUEST, "stream": True}
     if logprobs is not None:
         body |= {"logprobs": logprobs, "return_tokens_as_token_ids": True}
-    with _running(singly) as (port, processes):
+    with _running(singly, tree or this_tree()) as (port, processes):
         return uvloop.run(_load(port, processes, json.dumps(body).encode(), streams, seconds))
 
 
 @contextmanager
-def _running(singly):
+def _running(singly, tree):
+    environment = clean_environment(PYTHONPATH=tree["PYTHONPATH"])
     with ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory())
         vocab_size = write_byte_level_tokenizer(folder)
@@ -73,7 +74,7 @@ def _running(singly):
         }
         processes = {}
         for name, module in modules.items():
-            process = subprocess.Popen([sys.executable, "-m", *module], env=clean_environment())
+            process = subprocess.Popen([sys.executable, "-P", "-m", *module], env=environment)
             cleanup.enter_context(process)
             cleanup.callback(process.terminate)
             processes[name] = psutil.Process(process.pid)
@@ -158,42 +159,24 @@ async def _load(port, processes, body, streams, seconds):
     )
 
 
-def _huge_requests():
-    turn = {"role": "user", "content": "Hi"}
-    batch = {"prompt": [[100] * 3000] * 1024, "max_tokens": 1}
-    echoes = {"prompt": [100] * 8192, "echo": True, "max_tokens": 0, "n": 8, "logprobs": 20}
-    answers = {"messages": [turn], "n": 128, "max_tokens": 512, "top_logprobs": 20}
-    yield "a text of 16 MB", COMPLETIONS, {"prompt": "Hello world " * 1_350_000}
-    yield "1,024 prompts of 3,000 ids", COMPLETIONS, batch
-    yield "400,000 messages", CHAT, {"messages": [turn] * 400_000}
-    yield "8 echoes of 8,192 tokens", COMPLETIONS, echoes
-    yield "128 answers of 512 tokens", CHAT, {**answers, "logprobs": True}
+def compare(run, rounds):
+    """This tree and the release take turns, so that a machine's drift touches both alike."""
+    with released_tree() as release:
+        trees = {"release": release, "this tree": this_tree()}
+        results = {name: [] for name in trees}
+        for _ in range(rounds):
+            for name, tree in trees.items():
+                results[name].append(run(tree))
+                _show(results[name][-1], f"{name}: ")
+    old, new = (statistics.median(it.tokens_per_second for it in results[name]) for name in trees)
+    print(f"medians: release {old:,.0f} tokens/s, this tree {new:,.0f} ({new / old - 1:+.1%})")
 
 
-def _exchange(port, path, data=None):
-    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("POST" if data else "GET", path, data)
-        response = connection.getresponse()
-        return response.status, sum(map(len, iter(lambda: response.read(2**20), b"")))
-
-
-def stalls():
-    """Waits count the gateway's CPU time, which other work on the machine disturbs less."""
-    with _running(singly=True) as (port, processes), ThreadPoolExecutor(1) as sender:
-        clock = processes["gateway"].cpu_times
-        for name, path, body in _huge_requests():
-            data, longest = json.dumps(body).encode(), 0.0
-            huge = sender.submit(_exchange, port, path, data)
-            while not huge.done():
-                start = sum(clock()[:2])
-                _exchange(port, "/nothing")  # A 404 needs only the event loop.
-                longest = max(longest, sum(clock()[:2]) - start)
-                time.sleep(0.02)
-            status, size = huge.result()
-            print(
-                f"{name}: {len(data) / 1e6:.0f} MB in, {status} and {size / 1e6:.0f} MB out;"
-                f" another request waits {longest:.2f} s at most"
-            )
+def _show(result, title=""):
+    rate, size = result.tokens_per_second, result.tokens_per_event
+    print(f"{title}{rate:,.0f} tokens/s, {size:.1f} in an event")
+    for name, microseconds in result.cpu_microseconds_per_token.items():
+        print(f"  {name:<20}{microseconds:6.1f} µs of CPU a token", flush=True)
 
 
 def main():
@@ -202,15 +185,13 @@ def main():
     parser.add_argument("--seconds", type=float, default=10.0)
     parser.add_argument("--logprobs", type=int, help="ask for this many alternatives a token")
     parser.add_argument("--singly", action="store_true", help="one token a message")
-    parser.add_argument("--stalls", action="store_true", help="time requests beside huge ones")
+    parser.add_argument("--against-release", type=int, metavar="ROUNDS", help="compare, in turns")
     given = parser.parse_args()
-    if given.stalls:
-        stalls()
-        return
-    result = measure(given.streams, given.seconds, given.logprobs, given.singly)
-    print(f"{result.tokens_per_second:,.0f} tokens/s, {result.tokens_per_event:.1f} in an event")
-    for name, microseconds in result.cpu_microseconds_per_token.items():
-        print(f"  {name:<20}{microseconds:6.1f} µs of CPU a token")
+    run = partial(measure, given.streams, given.seconds, given.logprobs, given.singly)
+    if given.against_release:
+        compare(run, given.against_release)
+    else:
+        _show(run())
 
 
 if __name__ == "__main__":

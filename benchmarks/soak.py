@@ -1,15 +1,18 @@
 """Thousands of mixed requests while replicas are killed, frozen and drained; then a flood.
 
-    python -m benchmarks.soak [--requests 5000] [--concurrency 128] [--seconds 900] [--seed 0]
+    python -m benchmarks.soak [--requests 5000] [--concurrency 128] [--seconds S] [--seed 0]
 
 It starts its own `lockstep serve` on loopback with a tiny random model, and signals only that
-command's children. Every answer must equal the one given to the same request alone. One replica of
-each service is spared, so that its memory and pages are followed from start to end. The exit
-status is 1 if anything was wrong, or if the time ran out.
+command's children. One more caller sends the requests of `benchmarks.heavy`, one after another.
+Every answer must equal the one given to the same request alone. One replica of each service is
+spared, so that its memory and pages are followed from start to end. The exit status is 1 if
+anything was wrong, or if the time ran out.
 """
 
 import argparse
 import asyncio
+import hashlib
+import itertools
 import random
 import signal
 import statistics
@@ -23,6 +26,7 @@ import httpx
 import psutil
 import uvloop
 
+from benchmarks.heavy_requests import heavy_requests
 from benchmarks.soak_requests import COMPLETIONS, bad_request, good_request
 from tests.support.models import write_model
 from tests.support.processes import service_processes
@@ -33,7 +37,10 @@ from tests.support.tokenizers import write_byte_level_tokenizer
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 DISTINCT_REQUESTS = 250
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
-REQUESTS_BETWEEN_SIGNALS = (150, 500)
+# A restart takes the CPU time of hundreds of requests, so a long run spaces the signals out.
+MOST_SIGNALS, LEAST_REQUESTS_A_SIGNAL = 30, 300
+HEAVY_ROUNDS = 4  # Each heavy request is sent once in each quarter.
+CONTEXT = 1024
 HANG_SECONDS = 5
 # A cache too small for all that run, so that sequences are also preempted.
 SOAK_FLAGS = ["--replicas=3", "--speculate=2", "--kv-cache-tokens=4096", "--drain-seconds=1"]
@@ -55,6 +62,20 @@ async def ask(http, path, body, streamed=False):
     return joined(response.text.split("\n")) if streamed else essence(response.json())
 
 
+async def ask_heavy(http, heavy):
+    """Each reply's status, and a hash of its choices: some are too large to be worth parsing."""
+
+    async def one(body):
+        response = await http.post(heavy.path, content=body)
+        if response.status_code not in (200, 400):
+            raise httpx.HTTPError(f"{heavy.name}: {response.status_code} {response.text}")
+        content = response.content
+        choices = content[content.find(b'"choices":') : content.rfind(b'"usage":')]
+        return response.status_code, hashlib.sha1(choices).digest()
+
+    return await asyncio.gather(*map(one, heavy.bodies))
+
+
 async def leaks(http):
     """What the generators still hold once they have had time to let go."""
     for _ in range(200):
@@ -74,16 +95,20 @@ class Soak:
             service: min(service_processes(stack, service).items())[1]
             for service in ("gateway", "tokenizer", "generator")
         }
-        self.megabytes = {service: [] for service in self.spared}
+        # For each quarter, the least that was seen: a heavy request takes more while it lasts.
+        self.megabytes = {service: {} for service in self.spared}
 
     async def run(self, concurrency):
         async with connect(self.stack) as http:
             requests = [good_request(self.rng) for _ in range(DISTINCT_REQUESTS)]
             self.known = [(*each, await ask(http, *each)) for each in requests]
+            heavies = heavy_requests(self.rng, CONTEXT, answer_tokens=4)
+            known_heavies = [(each, await ask_heavy(http, each)) for each in heavies]
             began = time.monotonic()
             async with asyncio.TaskGroup() as group:
                 harming = group.create_task(self._harm(http))
-                await asyncio.gather(*(self._send() for _ in range(concurrency)))
+                senders = [self._send() for _ in range(concurrency)]
+                await asyncio.gather(self._send_heavy(known_heavies), *senders)
                 harming.cancel()
             seconds = time.monotonic() - began
             self.problems += await leaks(http)
@@ -96,14 +121,32 @@ class Soak:
                 self.sent += 1
                 if self.sent % max(1, self.count // 4) == 0:
                     print(f"sent {self.sent}: {dict(self.outcomes)}", flush=True)
-                    for service, process in self.spared.items():
-                        self.megabytes[service].append(process.memory_info().rss / 1e6)
                 (act,) = self.rng.choices([self._good, self._bad, self._leave], [8, 1, 1])
-                try:
-                    self.outcomes[await act(http)] += 1
-                except (httpx.HTTPError, BrokenStreamError) as error:
-                    self.outcomes["lost"] += 1
-                    self.problems.append(f"lost: {error!r}")
+                await self._count(act(http))
+
+    async def _send_heavy(self, known):
+        """Spread evenly over the run, which does not wait for those that are late."""
+        total = HEAVY_ROUNDS * len(known)
+        async with connect(self.stack) as http:
+            for number, (heavy, expected) in zip(range(total), itertools.cycle(known)):
+                while self.sent < self.count * number / total:
+                    await asyncio.sleep(0.25)
+                if self.sent < self.count:
+                    await self._count(self._heavy(http, heavy, expected))
+
+    async def _count(self, act):
+        try:
+            self.outcomes[await act] += 1
+        except (httpx.HTTPError, BrokenStreamError) as error:
+            self.outcomes["lost"] += 1
+            self.problems.append(f"lost: {error!r}")
+
+    async def _heavy(self, http, heavy, expected):
+        got = await ask_heavy(http, heavy)
+        if got == expected and all(status == heavy.status for status, _ in got):
+            return "heavy"
+        self.problems.append(f"wrong answer for {heavy.name}")
+        return "wrong"
 
     async def _good(self, http):
         path, body, expected = self.rng.choice(self.known)
@@ -131,10 +174,12 @@ class Soak:
 
     async def _harm(self, http):
         """Paced by requests and not by the clock, so that a slow machine does the same work."""
+        interval = max(LEAST_REQUESTS_A_SIGNAL, self.count / MOST_SIGNALS)
         while True:
-            due = self.sent + self.rng.randrange(*REQUESTS_BETWEEN_SIGNALS)
+            due = self.sent + interval * self.rng.uniform(0.5, 1.5)
             while True:
                 await asyncio.sleep(0.25)
+                self._note_memory()
                 serving = samples((await http.get("/metrics")).text, "lockstep:serving")
                 if self.sent >= due:
                     break
@@ -148,12 +193,19 @@ class Soak:
                 self.rng.choice(victims).send_signal(number)
                 self.signals[f"{number.name} {service}"] += 1
 
+    def _note_memory(self):
+        quarter = min(3, 4 * self.sent // self.count)
+        for service, process in self.spared.items():
+            sizes, size = self.megabytes[service], process.memory_info().rss / 1e6
+            sizes[quarter] = min(size, sizes.get(quarter, size))
+
     def _report(self, seconds, page):
         resumes = {name: int(it) for (name,), it in samples(page, "lockstep:resumes_total").items()}
         print(f"{self.sent} requests in {seconds:.0f} s: {dict(self.outcomes)}")
         print(f"signals: {dict(sorted(self.signals.items()))}\nsequences resumed: {resumes}")
-        for service, sizes in self.megabytes.items():
-            print(f"{service}, MB after each quarter:", *(f"{size:.0f}" for size in sizes))
+        for service, by_quarter in self.megabytes.items():
+            sizes = list(by_quarter.values())
+            print(f"{service}, least MB in each quarter:", *(f"{size:.0f}" for size in sizes))
             if sizes[-1] > sizes[len(sizes) // 2 - 1] * (1 + MOST_GROWTH):
                 self.problems.append(f"the {service}'s memory grew")
 
@@ -188,9 +240,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--requests", type=int, default=5000)
     parser.add_argument("--concurrency", type=int, default=128)
-    parser.add_argument("--seconds", type=float, default=900, help="give up after this long")
+    parser.add_argument("--seconds", type=float, help="give up after this long")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
+    given.seconds = given.seconds or 900 + given.requests / 50
     deadline = time.monotonic() + given.seconds
 
     def in_time(work):
@@ -200,7 +253,7 @@ def main():
             sys.exit(f"Not finished in {given.seconds:g} s.")
 
     with tempfile.TemporaryDirectory() as folder:
-        write_model(folder, write_byte_level_tokenizer(folder), max_position_embeddings=1024)
+        write_model(folder, write_byte_level_tokenizer(folder), max_position_embeddings=CONTEXT)
         flags = [f"--draft={folder}", f"--hang-seconds={HANG_SECONDS}", "--log-level=warning"]
         with serve(folder, *flags, *SOAK_FLAGS) as stack:
             problems = in_time(Soak(stack, given.requests, given.seed).run(given.concurrency))
