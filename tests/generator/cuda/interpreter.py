@@ -9,6 +9,7 @@ import dataclasses
 import warnings
 
 import numpy as np
+import pytest
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
@@ -35,22 +36,35 @@ def mend(patch):
         return cast(self, source, wanted)
 
     def launch_quietly(self, *arguments, **options):
-        """A GPU does not warn of NaN. Triton's own helpers are patched once, not every call."""
-        scope = interpreter._patch_lang(tl.sum.fn)
-        try:
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                return launch(self, *arguments, **options)
-        finally:
-            scope.restore()
+        """A GPU does not warn of NaN."""
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            return launch(self, *arguments, **options)
 
     builder = interpreter.interpreter_builder
     patch.setattr(InterpreterBuilder, "create_dot", _dot)
     patch.setattr(InterpreterBuilder, "cast_impl", cast_to_nearest)
     patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor_for_any_numpy)
-    # These three save most of its time. It computes its overflow checks only to ignore them.
-    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
     patch.setattr(interpreter.GridExecutor, "__call__", launch_quietly)
+    # The rest save most of its time. It computes its overflow checks only to ignore them, and
+    # patches the language anew for every launch and every call, where once is enough.
+    patch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+    scope = interpreter._LangPatchScope
+    with pytest.MonkeyPatch.context() as recording:
+        recording.setattr(scope, "set_attr", lambda _, *change: patch.setattr(*change, False))
+        interpreter._patch_lang(tl.sum.fn)  # Triton's own helpers see only `tl.core`.
+        interpreter._patch_lang(_dot)
+    patch.setattr(interpreter, "_patch_lang", lambda _: scope())
     patch.setattr(InterpretedFunction, "__call__", lambda f, *a, **k: f.rewrite()(*a, **k))
+
+
+def reverse_programs(patch):
+    """Runs a grid from its last program to its first. A GPU may take any order."""
+    place = InterpreterBuilder.set_grid_idx
+
+    def mirrored(self, *indexes):
+        place(self, *(size - 1 - at for size, at in zip(self.grid_dim, indexes, strict=True)))
+
+    patch.setattr(InterpreterBuilder, "set_grid_idx", mirrored)
 
 
 def _widened(handle):

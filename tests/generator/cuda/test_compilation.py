@@ -20,7 +20,12 @@ BUILDS = {
     (86, "bfloat16"): REAL[:1],  # Has the least shared memory.
     (90, "float32"): ("toy",),  # No size is a power of two.
 }
-KERNELS = "append attend embed linear merge norm pick rotate_and_store sample score"
+KERNELS = {
+    *("embed", "norm", "linear", "pick", "append", "next_ids", "score"),
+    *("rotate_and_store", "attend", "merge"),
+    *("process", "narrow", "choose"),
+}
+H100_SMS = 132
 
 
 def compile_all(root, script, commands):
@@ -57,12 +62,13 @@ def assert_fit(report):
         assert kernel["cubin"] > 0
         assert kernel["shared"] <= report["shared_memory"], kernel
         assert kernel["scratch"] == 0, "a launch would allocate"
-        assert all(atomic.endswith(("u32", "b32")) for atomic in kernel["atomics"]), kernel
+        integers = "u32", "b32", "u64", "b64"
+        assert all(atomic.endswith(integers) for atomic in kernel["atomics"]), kernel
         assert not kernel["races"], kernel
 
 
 def test_every_kernel_compiles_within_shared_memory(reports, build):
-    assert sorted({kernel["name"] for kernel in reports[build]["kernels"]}) == KERNELS.split()
+    assert {kernel["name"] for kernel in reports[build]["kernels"]} == KERNELS
     assert_fit(reports[build])
 
 
@@ -73,6 +79,30 @@ def test_what_the_other_families_add_compiles(pytestconfig):
         variants = Counter(kernel["name"] for kernel in report["kernels"])
         assert (variants["embed"], variants["norm"], variants["rotate_and_store"]) == (2, 3, 2)
         assert {name for kernel in report["kernels"] for name in kernel["products"]} == {product}
+
+
+@pytest.fixture(scope="module")
+def occupancy(pytestconfig, reports):
+    """After `reports`, which leaves most of these kernels in Triton's cache."""
+    cases = compile_all(pytestconfig.rootpath, "dry_occupancy", [(86,), (90,)])
+    return dict(zip((86, 90), cases, strict=True))
+
+
+@pytest.mark.parametrize("rows", [1, 17, 64, 128])
+def test_an_h100_holds_all_of_gate_and_up_in_one_wave(occupancy, rows):
+    case = occupancy[90][f"{rows} rows"]
+    assert H100_SMS < case["programs"] <= H100_SMS * case["on_an_sm"]
+
+
+def test_an_h100_holds_two_programs_of_attention_on_an_sm(occupancy):
+    assert occupancy[90]["heads of 128"]["on_an_sm"] >= 2
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_matmul_and_heads_of_any_size_load_ahead_within_shared_memory(occupancy, capability):
+    for name, case in occupancy[capability].items():
+        assert case["on_an_sm"] >= 1, name
+        assert case["in_flight"] >= 2, name
 
 
 def test_every_tile_multiplies_with_the_same_instruction(reports, build):

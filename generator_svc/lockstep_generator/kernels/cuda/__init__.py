@@ -1,6 +1,6 @@
 """Kernels for NVIDIA GPUs, written with Triton.
 
-The number of rows may choose a tile, and whether the parts of a sum run side by side, but never
+The batch may choose a tile, and whether the parts of a sum run side by side, but never
 where a sum is cut or in which order its parts are added. Nothing is autotuned, no float is added
 atomically, and the compiler may not fuse a multiply with an add.
 

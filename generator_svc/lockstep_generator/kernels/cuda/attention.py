@@ -1,10 +1,10 @@
 """Paged attention: one compiled kernel for prefill, decode and verification.
 
-Positions are dealt out to LANES lanes in spans of SPAN, round and round. A lane's softmax runs over
-its own positions in order, and the lanes are then folded in order, so every sum is fixed by
-absolute position. A small batch gives each lane a program and leaves the fold to `merge`; a large
-one does it all in one program. A block or lane that a query cannot see changes none of its bits:
-the weights are 0 and the rescaling is by 1.
+It is split-KV as in flash-decoding, but at fixed positions: chunk i of CHUNK keys belongs to split
+i mod SPLITS. Each split's online softmax takes its keys in order, BLOCK at a time, and the splits
+are then merged in order, so absolute position fixes every sum. One program may compute all of a
+tile's splits, or each may have its own and leave the rest to `merge`: see `split_kv`. A block or
+split that a query cannot see changes none of its bits: the weights are 0 and the rescaling is by 1.
 """
 
 import triton
@@ -12,35 +12,39 @@ import triton.language as tl
 
 from lockstep_generator.kernels.cuda.cache import PAGE_SIZE, entry_offset
 from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
+from lockstep_generator.kernels.cuda.split_kv import CHUNK, SPLITS, WHOLE, splits_of
 
-LANES = tl.constexpr(16)
-SPAN = tl.constexpr(256)
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
 
 
 @triton.jit
-def _fold(
-    peak: Block, weight: Block, mixed: Block, lane_peak: Block, lane_weight: Block, lane: Block
-) -> tuple[Block, Block, Block]:
-    """A softmax is its highest score, its sum of weights, and its [queries, DIMS] of values."""
-    highest = tl.maximum(peak, lane_peak)
-    old, new = tl.exp2(peak - highest), tl.exp2(lane_peak - highest)
-    return highest, weight * old + lane_weight * new, mixed * old[:, None] + lane * new[:, None]
+def _no_keys(QUERIES: tl.constexpr, DIMS: tl.constexpr) -> tuple[Block, Block, Block]:
+    """A partial softmax is its highest score, its sum of weights, and its weighted values."""
+    peak, weight = tl.full((QUERIES,), _NO_PEAK, tl.float32), tl.zeros((QUERIES,), tl.float32)
+    return peak, weight, tl.zeros((QUERIES, DIMS), tl.float32)
 
 
 @triton.jit
-def _blocks_before(block: Scalar, lane: Scalar, BLOCK: tl.constexpr) -> Scalar:
-    """How many of the blocks before this one are the lane's."""
-    EACH: tl.constexpr = SPAN // BLOCK
-    rounds, rest = block // (LANES * EACH), block % (LANES * EACH)
-    return rounds * EACH + tl.minimum(tl.maximum(rest - lane * EACH, 0), EACH)
+def _merged(
+    peak: Block, weight: Block, mixed: Block, next_peak: Block, next_weight: Block, next_mix: Block
+) -> tuple[Block, Block, Block]:
+    highest = tl.maximum(peak, next_peak)
+    old, new = tl.exp2(peak - highest), tl.exp2(next_peak - highest)
+    return highest, weight * old + next_weight * new, mixed * old[:, None] + next_mix * new[:, None]
 
 
-@triton.jit(do_not_specialize=["rows", "slots", "positions", "pages_stride", "window"])
+@triton.jit
+def _blocks_before(block: Scalar, split: Scalar, BLOCK: tl.constexpr) -> Scalar:
+    """How many of the blocks before this one belong to the split."""
+    EACH: tl.constexpr = CHUNK // BLOCK
+    rounds, rest = block // (SPLITS * EACH), block % (SPLITS * EACH)
+    return rounds * EACH + tl.minimum(tl.maximum(rest - split * EACH, 0), EACH)
+
+
+@triton.jit(do_not_specialize=["slots", "positions", "pages_stride", "window"])
 def attend(
     qkv: Pointer,
     qkv_stride: Scalar,
-    rows: Scalar,
     slots: Pointer,
     positions: Pointer,
     pages: Pointer,
@@ -48,11 +52,11 @@ def attend(
     keys: Pointer,
     values: Pointer,
     window: Scalar,
+    work: tl.tuple,  # `split_kv.Work`
     scale: Scalar,  # Of a score, for an exponential in base 2.
+    partials: tl.tuple,  # `split_kv.Partials`
     out: Pointer,
     out_stride: Scalar,
-    lane_mixes: Pointer,  # [rows, heads, LANES, DIMS]
-    lane_sums: Pointer,  # [rows, heads, LANES, 2]: peak, weight
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -60,77 +64,69 @@ def attend(
     QUERIES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The grid is [rows, key-value heads, 1 or lanes].
+    """The grid is [key-value heads, any number of programs], which share out the work items.
 
-    A tile holds one head's group of queries at ROWS positions of one slot, from a multiple of
-    ROWS. The program of its first row in this batch computes it, and the others leave.
+    They start from the last item, since a prefill chunk's last tiles are its longest.
     """
     ROWS: tl.constexpr = QUERIES // GROUP
-    first_row, head, first_lane = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    slot, first = tl.load(slots + first_row), tl.load(positions + first_row)
-    slot_before = tl.load(slots + first_row - 1, mask=first_row > 0, other=-1)
-    follows = (slot_before == slot) & (first % ROWS != 0)
-    if (slot < 0) | follows | (first_lane * SPAN >= first + ROWS):
-        return
+    head, items = tl.program_id(0), tl.load(work.counts)
+    for turn in range(tl.program_id(1), items, tl.num_programs(1)):
+        item = work.items + 4 * (items - 1 - turn)
+        first_row, last_row, own_split = tl.load(item), tl.load(item + 1), tl.load(item + 2)
+        first = tl.load(positions + first_row)
+        earliest, last = tl.maximum(first - window + 1, 0), first + last_row - first_row
+        page_table = pages + tl.load(slots + first_row).to(tl.int64) * pages_stride
 
-    query = tl.arange(0, QUERIES)
-    ahead = query // GROUP - first % ROWS
-    row, position = first_row + ahead, first + ahead
-    live = (query < ROWS * GROUP) & (ahead >= 0) & (row < rows)
-    live &= tl.load(slots + row, mask=live, other=-1) == slot
-    earliest, last = tl.maximum(first - window + 1, 0), tl.max(tl.where(live, position, 0))
+        # A query's place in the tile follows from its position, not from its row in the batch.
+        query, d = tl.arange(0, QUERIES), tl.arange(0, DIMS)[None, :]
+        ahead = query // GROUP - first % ROWS
+        row, position = first_row + ahead, first + ahead
+        live, query_head = (ahead >= 0) & (row <= last_row), head * GROUP + query % GROUP
+        column, wanted = query_head[:, None] * HEAD_DIM + d, live[:, None] & (d < HEAD_DIM)
+        q = tl.load(qkv + row.to(tl.int64)[:, None] * qkv_stride + column, mask=wanted, other=0.0)
 
-    d = tl.arange(0, DIMS)[None, :]
-    query_head = head * GROUP + query % GROUP
-    column, wanted = query_head[:, None] * HEAD_DIM + d, live[:, None] & (d < HEAD_DIM)
-    q = tl.load(qkv + row.to(tl.int64)[:, None] * qkv_stride + column, mask=wanted, other=0.0)
-    pages += slot.to(tl.int64) * pages_stride
+        peak, weight, mixed = _no_keys(QUERIES, DIMS)
+        end_split = tl.where(own_split == WHOLE, splits_of(last), own_split + 1)
+        for split in range(tl.maximum(own_split, 0), end_split):
+            split_peak, split_weight, split_mix = _no_keys(QUERIES, DIMS)
+            begin = _blocks_before(earliest // BLOCK, split, BLOCK)
+            for block in range(begin, _blocks_before(last // BLOCK + 1, split, BLOCK)):
+                skipped = block * BLOCK // CHUNK * (SPLITS - 1) + split  # Other splits' chunks.
+                at = skipped * CHUNK + block * BLOCK + tl.arange(0, BLOCK)
+                written = (at >= earliest) & (at <= last)  # The rest of a page may hold NaN.
+                page = tl.load(page_table + at // PAGE_SIZE, mask=written, other=0)
+                entries = entry_offset(page, head, at, KV_HEADS, HEAD_DIM)[:, None] + d
+                readable = written[:, None] & (d < HEAD_DIM)
+                k = tl.load(keys + entries, mask=readable, other=0.0)
+                v = tl.load(values + entries, mask=readable, other=0.0)
 
-    spread = tl.num_programs(2) > 1
-    end_lane = tl.where(spread, first_lane + 1, tl.minimum(last // SPAN + 1, LANES))
-    peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
-    weight = tl.zeros((QUERIES,), tl.float32)
-    mixed = tl.zeros((QUERIES, DIMS), tl.float32)
-    for lane in range(first_lane, end_lane):
-        lane_peak = tl.full((QUERIES,), _NO_PEAK, tl.float32)
-        lane_weight = tl.zeros((QUERIES,), tl.float32)
-        lane_mixed = tl.zeros((QUERIES, DIMS), tl.float32)
-        begin = _blocks_before(earliest // BLOCK, lane, BLOCK)
-        for block in range(begin, _blocks_before(last // BLOCK + 1, lane, BLOCK)):
-            skipped = block * BLOCK // SPAN * (LANES - 1) + lane  # Spans of the other lanes.
-            at = skipped * SPAN + block * BLOCK + tl.arange(0, BLOCK)
-            written = (at >= earliest) & (at <= last)  # The rest of a page may hold NaN.
-            page = tl.load(pages + at // PAGE_SIZE, mask=written, other=0)
-            entries = entry_offset(page, head, at, KV_HEADS, HEAD_DIM)[:, None] + d
-            readable = written[:, None] & (d < HEAD_DIM)
-            k = tl.load(keys + entries, mask=readable, other=0.0)
-            v = tl.load(values + entries, mask=readable, other=0.0)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+                distance = position[:, None] - at[None, :]
+                scores = tl.where((distance >= 0) & (distance < window), scores, -INFINITY)
+                highest = tl.maximum(split_peak, tl.max(scores, axis=1))
+                weights, old = tl.exp2(scores - highest[:, None]), tl.exp2(split_peak - highest)
+                split_peak, split_weight = highest, split_weight * old + tl.sum(weights, axis=1)
+                split_mix *= old[:, None]
+                split_mix = tl.dot(weights.to(v.dtype), v, split_mix, input_precision="ieee")
+            peak, weight, mixed = _merged(peak, weight, mixed, split_peak, split_weight, split_mix)
 
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
-            distance = position[:, None] - at[None, :]
-            scores = tl.where((distance >= 0) & (distance < window), scores, -INFINITY)
-            highest = tl.maximum(lane_peak, tl.max(scores, axis=1))
-            weights, old = tl.exp2(scores - highest[:, None]), tl.exp2(lane_peak - highest)
-            lane_peak, lane_weight = highest, lane_weight * old + tl.sum(weights, axis=1)
-            lane_mixed *= old[:, None]
-            lane_mixed = tl.dot(weights.to(v.dtype), v, lane_mixed, input_precision="ieee")
-        peak, weight, mixed = _fold(peak, weight, mixed, lane_peak, lane_weight, lane_mixed)
-
-    if spread:
-        place = (row * (KV_HEADS * GROUP) + query_head) * LANES + first_lane
-        tl.store(lane_mixes + place[:, None] * DIMS + d, mixed, mask=live[:, None])
-        tl.store(lane_sums + 2 * place, peak, mask=live)
-        tl.store(lane_sums + 2 * place + 1, weight, mask=live)
-    else:
-        result = (mixed / weight[:, None]).to(out.dtype.element_ty)
-        tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, result, mask=wanted)
+        if own_split == WHOLE:
+            result = (mixed / weight[:, None]).to(out.dtype.element_ty)
+            tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, result, mask=wanted)
+        else:
+            partial_row = tl.load(item + 3) + ahead
+            place = (partial_row * (KV_HEADS * GROUP) + query_head) * SPLITS + own_split
+            tl.store(partials.mixes + place[:, None] * DIMS + d, mixed, mask=live[:, None])
+            tl.store(partials.sums + 2 * place, peak, mask=live)
+            tl.store(partials.sums + 2 * place + 1, weight, mask=live)
+            tl.store(partials.rows + partial_row, row, mask=live & (query_head + own_split == 0))
 
 
 @triton.jit(do_not_specialize=["positions"])
 def merge(
     positions: Pointer,
-    lane_mixes: Pointer,
-    lane_sums: Pointer,
+    work: tl.tuple,
+    partials: tl.tuple,
     out: Pointer,
     out_stride: Scalar,
     KV_HEADS: tl.constexpr,
@@ -139,22 +135,21 @@ def merge(
     DIMS: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ) -> None:
-    """Folds the lanes that `attend` left apart. The grid is [rows, key-value heads]."""
-    row = tl.program_id(0)
-    position = tl.load(positions + row)
-    if position < 0:
+    """Merges the splits that `attend` left apart. The grid is [partial rows, key-value heads]."""
+    partial_row = tl.program_id(0)
+    if partial_row >= tl.load(work.counts + 1):
         return
+    row = tl.load(partials.rows + partial_row).to(tl.int64)
     member, d = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIMS)[None, :]
     query_head, live = tl.program_id(1) * GROUP + member, member < GROUP
-    peak = tl.full((GROUP_BLOCK,), _NO_PEAK, tl.float32)
-    weight = tl.zeros((GROUP_BLOCK,), tl.float32)
-    mixed = tl.zeros((GROUP_BLOCK, DIMS), tl.float32)
-    for lane in range(tl.minimum(position // SPAN + 1, LANES)):
-        place = (row * (KV_HEADS * GROUP) + query_head) * LANES + lane
-        lane_peak = tl.load(lane_sums + 2 * place, mask=live, other=0.0)
-        lane_weight = tl.load(lane_sums + 2 * place + 1, mask=live, other=1.0)
-        lane_mixed = tl.load(lane_mixes + place[:, None] * DIMS + d, mask=live[:, None], other=0.0)
-        peak, weight, mixed = _fold(peak, weight, mixed, lane_peak, lane_weight, lane_mixed)
+    peak, weight, mixed = _no_keys(GROUP_BLOCK, DIMS)
+    for split in range(splits_of(tl.load(positions + row))):
+        place = (partial_row * (KV_HEADS * GROUP) + query_head) * SPLITS + split
+        split_peak = tl.load(partials.sums + 2 * place, mask=live, other=0.0)
+        split_weight = tl.load(partials.sums + 2 * place + 1, mask=live, other=1.0)
+        entries = partials.mixes + place[:, None] * DIMS + d
+        split_mix = tl.load(entries, mask=live[:, None], other=0.0)
+        peak, weight, mixed = _merged(peak, weight, mixed, split_peak, split_weight, split_mix)
     result = (mixed / weight[:, None]).to(out.dtype.element_ty)
     target = out + row * out_stride + query_head[:, None] * HEAD_DIM + d
     tl.store(target, result, mask=live[:, None] & (d < HEAD_DIM))

@@ -1,7 +1,9 @@
 """The kernel interface on a GPU: turns tensors into launches, which neither allocate nor wait."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import triton
@@ -12,10 +14,13 @@ from lockstep_generator.kernels.cuda import (
     attention,
     matmul,
     packing,
+    processing,
     rowwise,
     sampling,
     scoring,
+    split_kv,
     tiles,
+    truncation,
 )
 from lockstep_generator.kernels.cuda.cache import rotate_and_store
 from lockstep_generator.kernels.cuda.device import Device
@@ -31,14 +36,14 @@ from lockstep_generator.kernels.interface import (
 )
 from lockstep_generator.kernels.sources import WeightSource
 
-_NUMERICS_VERSION = 1
-_SCRATCH_FLOATS = 2**25
-_MOST_SPREAD_ROWS = 64  # With more, attention has programs enough without one for each lane.
+_NUMERICS_VERSION = 2
+_SCRATCH_BYTES = 136 * 2**20  # Enough to sample 128 rows of 2¹⁷ ids at a time.
+_SLICE = 4096  # Of a row of logits, the ids that one program takes. Moves the bits of `score`.
 _NO_WINDOW = 2**30
 
 
 class CudaKernels(Kernels):
-    # Among them is every number of rows at which `tiles` or attention changes course.
+    # Among them is every number of rows at which `tiles` chooses another tile.
     graph_sizes = (1, 4, 16, 32, 64, 128, 192, 256, 384, 512)
     asynchronous = True
     logit_rows = 512
@@ -49,8 +54,15 @@ class CudaKernels(Kernels):
         self.device, self._device, self._launch = device.memory, device, device.launch
         self.name = f"cuda-{_NUMERICS_VERSION}-{device.architecture}-triton{triton.__version__}"
         # Graphs hold their addresses, so they never grow. No call reads what another left there.
-        self._scratch = torch.empty(_SCRATCH_FLOATS, device=self.device)
-        self._arrivals = torch.zeros(tiles.ENOUGH_PROGRAMS, dtype=torch.int32, device=self.device)
+        self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device=self.device)
+        self._partial_sums = self._scratch.view(torch.float32)
+        # For `last_to_arrive`: one for each panel of a matmul, or for each row of logits.
+        counters = max(tiles.ENOUGH_PROGRAMS, self.logit_rows)
+        self._arrivals = torch.zeros(counters, dtype=torch.int32, device=self.device)
+        # Every layer of a pass asks for the same views, and a pass with no graph pays for them.
+        self._attention_scratch = functools.lru_cache(maxsize=2)(
+            functools.partial(split_kv.allocate, self._scratch)
+        )
 
     def free_memory(self) -> int:
         return self._device.free_memory()
@@ -120,7 +132,7 @@ class CudaKernels(Kernels):
             matmul.linear,
             (-(-rows // tile.rows), panels, parts if tile.spread else 1),
             *(*_strided(x), rows, matrix.inputs, *_strided(weights), parts, part_depth),
-            *(*_strided(out), outputs, matrix.bias, self._scratch, self._arrivals),
+            *(*_strided(out), outputs, matrix.bias, self._partial_sums, self._arrivals),
             OUTPUTS=tile.outputs,
             ROWS=tile.rows,
             STEP=step,
@@ -148,37 +160,39 @@ class CudaKernels(Kernels):
         count, kv_heads, heads = len(rows), cache.kv_heads, out.shape[1] // cache.head_dim
         group, dims = heads // kv_heads, max(16, _power_of_two(cache.head_dim))
         shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": cache.head_dim, "DIMS": dims}
-        paging = (rows.slots, rows.positions, *_strided(slots.pages), cache.keys, cache.values)
+        work, partials = self._attention_scratch(count, heads, dims)
+        paging = (
+            *(rows.slots, rows.positions, *_strided(slots.pages), cache.keys, cache.values),
+            *(min(window or _NO_WINDOW, _NO_WINDOW), work),
+        )
+        tile = tiles.attention_tile(group, dims * qkv.element_size(), self._device.shared_memory)
+        programs = -(-split_kv.PROGRAMS // kv_heads)
+        splits = min(split_kv.SPLITS.value, -(-len(rotary) // split_kv.CHUNK.value))
         self._launch(
             rotate_and_store,
-            (count,),
-            *(*_strided(qkv), *paging, rotary),
+            (1 + count,),
+            *(*_strided(qkv), *paging, programs, len(partials.rows), rotary),
             *((norms.weights, float(norms.epsilon)) if norms else (None, None)),
             **shape,
             HEAD_BLOCK=_power_of_two(heads),
             KV_BLOCK=_power_of_two(kv_heads),
+            QUERIES=tile.queries,
         )
-
-        sums_start = _MOST_SPREAD_ROWS * heads * attention.LANES.value * dims
-        spread = count <= _MOST_SPREAD_ROWS and 2 * sums_start <= _SCRATCH_FLOATS
-        lanes = min(attention.LANES.value, -(-len(rotary) // attention.SPAN.value)) if spread else 1
-        lane_results = self._scratch, self._scratch[min(sums_start, _SCRATCH_FLOATS // 2) :]
-        narrow = dims * qkv.element_size() <= 256
         self._launch(
             attention.attend,
-            (count, kv_heads, lanes),
-            *(*_strided(qkv), count, *paging, min(window or _NO_WINDOW, _NO_WINDOW)),
-            *(math.log2(math.e) * (scale or cache.head_dim**-0.5), *_strided(out), *lane_results),
+            (kv_heads, min(programs, count * splits)),
+            *(*_strided(qkv), *paging, math.log2(math.e) * (scale or cache.head_dim**-0.5)),
+            *(partials, *_strided(out)),
             **shape,
-            QUERIES=max(64, _power_of_two(group)),
-            BLOCK=64 if narrow else 32,
-            num_stages=5 if narrow else 2,  # Half of them go to reading the page table ahead.
+            QUERIES=tile.queries,
+            BLOCK=tile.keys,
+            num_stages=tile.stages,
         )
-        if lanes > 1:
+        if splits > 1:
             self._launch(
                 attention.merge,
-                (count, kv_heads),
-                *(rows.positions, *lane_results, *_strided(out)),
+                (min(count, len(partials.rows)), kv_heads),
+                *(rows.positions, work, partials, *_strided(out)),
                 **shape,
                 GROUP_BLOCK=_power_of_two(group),
             )
@@ -186,19 +200,19 @@ class CudaKernels(Kernels):
     def sample(
         self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
     ) -> None:
-        strides = [
-            it.stride(0) for it in (slots.tokens, slots.bias_ids, slots.stop_ids, slots.masks)
-        ]
-        most = _SCRATCH_FLOATS // (2 * logits.stride(0))
-        for first in range(0, len(rows), most):
-            here = slice(first, first + most)
-            self._launch(
-                sampling.sample,
-                (min(most, len(rows) - first),),
-                *(*_strided(logits[here]), logits.shape[1], rows.slots[here], rows.positions[here]),
-                *(slots, *strides, self._scratch, ids[here], margins[here]),
-                **_over_logits(logits.shape[1]),
-            )
+        size = logits.shape[1]
+        slices, options = _sliced(size)
+        space = processing.allocate(self._scratch, slices, options["BLOCK"])
+        tables = slots.tokens, slots.bias_ids, slots.stop_ids, slots.masks
+        strides = [table.stride(0) for table in tables]
+        launch = functools.partial(self._launch, **options)
+        for here, count in self._batches(len(rows), len(space.logits)):
+            grid, common = (slices, count), (rows.slots[here], slots, space, self._arrivals, size)
+            source = _strided(logits[here])
+            launch(processing.process, grid, *common, *source, rows.positions[here], *strides)
+            for by_mass, shift in itertools.product((0, 1), truncation.SHIFTS):
+                launch(truncation.narrow, grid, *common, by_mass, shift)
+            launch(sampling.choose, grid, *common, *source, ids[here], margins[here])
 
     def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
         arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
@@ -210,21 +224,29 @@ class CudaKernels(Kernels):
 
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
         rows, size = logits.shape
-        options = _over_logits(size)
-        self._launch(
-            scoring.score,
-            (rows,),
-            *(*_strided(logits), size, ids, alternatives),
-            *(out.logprobs, out.ranks, out.top_ids, *_strided(out.top_logprobs)),
-            **options,
-            BLOCKS=_power_of_two(-(-size // options["BLOCK"])),
-        )
+        slices, options = _sliced(size)
+        summaries = scoring.allocate(self._scratch, slices)
+        for here, count in self._batches(rows, len(summaries.peaks)):
+            self._launch(
+                scoring.score,
+                (slices, count),
+                *(*_strided(logits[here]), size, summaries, self._arrivals),
+                *(ids[here], alternatives[here], out.logprobs[here], out.ranks[here]),
+                *(out.top_ids[here], *_strided(out.top_logprobs[here])),
+                **options,
+            )
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._device.capture(run)
 
     def close(self) -> None:
         """Torch frees the memory along with the tensors."""
+
+    def _batches(self, rows: int, room: int) -> Iterator[tuple[slice, int]]:
+        """Rows of logits, as many at a time as have room in the scratch and a counter."""
+        most = min(room, len(self._arrivals))
+        for first in range(0, rows, most):
+            yield slice(first, first + most), min(most, rows - first)
 
     def _norm(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, out: Tensor, add: bool
@@ -255,7 +277,10 @@ def _whole_row(width: int) -> dict[str, int]:
     return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
-def _over_logits(size: int) -> dict[str, int]:
-    """A block has an element for every thread at least, so that no two threads update one."""
-    block = min(max(_power_of_two(size), 256), 8192)
-    return {"BLOCK": block, "num_warps": min(block // 256, 16)}
+def _sliced(size: int) -> tuple[int, dict[str, int]]:
+    """How many slices a row of logits has, and the options of a kernel over them."""
+    block = min(max(_power_of_two(size), 256), _SLICE)
+    slices = -(-size // block)
+    options = {"BLOCK": block, "SLICES": _power_of_two(slices), "num_warps": min(block // 64, 8)}
+    options["maxnreg"] = 64  # So that an SM holds four programs, and those with no work pass soon.
+    return slices, options

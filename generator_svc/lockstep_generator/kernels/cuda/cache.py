@@ -5,6 +5,7 @@ import triton.language as tl
 
 from lockstep_generator.data import slots as layout
 from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
+from lockstep_generator.kernels.cuda.split_kv import list_work
 
 PAGE_SIZE = tl.constexpr(layout.PAGE_SIZE)
 
@@ -40,7 +41,9 @@ def _normalized(
     return a * scale * weight_a, b * scale * weight_b
 
 
-@triton.jit(do_not_specialize=["slots", "positions", "pages_stride"])
+@triton.jit(
+    do_not_specialize=["slots", "positions", "pages_stride", "window", "programs", "partial_rows"]
+)
 def rotate_and_store(
     qkv: Pointer,
     qkv_stride: Scalar,
@@ -50,6 +53,10 @@ def rotate_and_store(
     pages_stride: Scalar,
     keys: Pointer,
     values: Pointer,
+    window: Scalar,  # This and the next three are for `list_work`.
+    work: tl.tuple,
+    programs: Scalar,
+    partial_rows: Scalar,
     rotary: Pointer,
     norms: Pointer,  # [2, HEAD_DIM], or None.
     epsilon: Scalar,
@@ -59,10 +66,17 @@ def rotate_and_store(
     DIMS: tl.constexpr,  # This and the next two are the sizes above, up to a power of two.
     HEAD_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,  # In a tile of attention.
 ) -> None:
-    """One row. Its queries are rotated in place."""
+    """A program has one row, whose queries it rotates in place.
+
+    The grid is [1 + rows]: the first program lists attention's work, which saves a launch a layer.
+    """
     HALF: tl.constexpr = HEAD_DIM // 2
-    row = tl.program_id(0).to(tl.int64)
+    row, rows = tl.program_id(0).to(tl.int64) - 1, tl.num_programs(0) - 1
+    if row < 0:
+        list_work(slots, positions, rows, window, work, programs, partial_rows, QUERIES // GROUP)
+        return
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
     if slot < 0:
         return

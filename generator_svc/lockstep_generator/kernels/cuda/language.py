@@ -1,4 +1,4 @@
-"""Names for the values in a kernel, and the arithmetic that several kernels share."""
+"""Names for the values in a kernel, and the steps that several kernels share."""
 
 from typing import TypeAlias
 
@@ -11,6 +11,7 @@ Scalar: TypeAlias = tl.tensor
 Block: TypeAlias = tl.tensor
 
 INFINITY = tl.constexpr(float("inf"))
+LIST_BLOCK = tl.constexpr(1024)  # Of a history, or of a list of ids. One for every thread at least.
 
 
 @triton.jit
@@ -23,3 +24,24 @@ def log1p(x: Block) -> Block:
 @triton.jit
 def load_logits(row: Pointer, ids: Block, size: Scalar) -> Block:
     return tl.load(row + ids, mask=ids < size, other=-INFINITY)
+
+
+@triton.jit
+def last_to_arrive(counter: Pointer, programs: Scalar) -> Scalar:
+    """True in the last of `programs` to get here, which may then read what all of them wrote.
+
+    It must read with `load_from_l2`. No program waits for another, so they need not be resident
+    together. The counter is zero before and after.
+    """
+    # One thread does the counting, so all must have stored before it, and none may load before it.
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
+    tl.debug_barrier()
+    tl.store(counter, 0, mask=last)
+    return last
+
+
+@triton.jit
+def load_from_l2(pointers: Block, mask: Block, other: Scalar) -> Block:
+    """For what another program of this launch wrote, which this SM's L1 may not have seen."""
+    return tl.load(pointers, mask=mask, other=other, cache_modifier=".cg")

@@ -1,8 +1,8 @@
 """Matmul on tensor cores, with the bias, the activation and the residual's add fused in.
 
 It computes weights·xᵀ, so that the batch is the instruction's flexible side and one row takes the
-same instructions as thousands. A sum is cut into parts at fixed inputs. Each part is one chain
-from zero, and the parts are added in order, whether one program computed them or several.
+same instructions as thousands. It is split-K at fixed inputs: each part of a sum is one chain from
+zero, and the parts are added in order, whether one program computed them or several.
 """
 
 import math
@@ -10,7 +10,13 @@ import math
 import triton
 import triton.language as tl
 
-from lockstep_generator.kernels.cuda.language import Block, Pointer, Scalar
+from lockstep_generator.kernels.cuda.language import (
+    Block,
+    Pointer,
+    Scalar,
+    last_to_arrive,
+    load_from_l2,
+)
 
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
@@ -122,16 +128,9 @@ def linear(
         places = partials + panel * parts * ROWS * OUTPUTS
         places += row[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         tl.store(places + tl.program_id(2) * ROWS * OUTPUTS, sums, mask=live[None, :])
-        # The last program to arrive adds up. One thread does the counting, so all must have
-        # stored before it, and none may load before it. The loads pass by this core's cache.
-        tl.debug_barrier()
-        arrived = tl.atomic_add(arrivals + panel, 1, sem="acq_rel", scope="gpu")
-        tl.debug_barrier()
-        if arrived == parts - 1:
-            tl.store(arrivals + panel, 0)
+        if last_to_arrive(arrivals + panel, parts):
             for part in range(parts):
-                place = places + part * ROWS * OUTPUTS
-                total += tl.load(place, mask=live[None, :], other=0.0, cache_modifier=".cg")
+                total += load_from_l2(places + part * ROWS * OUTPUTS, live[None, :], 0.0)
             _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
     else:
         for part in range(parts):

@@ -1,4 +1,4 @@
-"""How a matmul is cut up. The weight's shape alone decides all that can move a bit."""
+"""How matmul and attention are cut up. The model's shape alone decides all that can move a bit."""
 
 from typing import NamedTuple
 
@@ -6,8 +6,10 @@ from torch import Tensor
 
 # A packed weight is padded to multiples of these, so that it is read with no mask.
 OUTPUTS_MULTIPLE, INPUTS_MULTIPLE = 128, 64
-ENOUGH_PROGRAMS = 128  # To draw on all the memory bandwidth of the largest chips.
+ENOUGH_PROGRAMS = 128  # About one for each SM of the largest chips, to use all their bandwidth.
 _SHALLOWEST_PART = 256
+_RESERVED_BYTES = 1024  # Of an SM's shared memory, what CUDA keeps for each program.
+_FEWEST_STAGES = 3  # With fewer, a load no longer overlaps a whole step's product.
 
 
 class Tile(NamedTuple):
@@ -15,7 +17,13 @@ class Tile(NamedTuple):
     rows: int
     warps: int
     stages: int
-    spread: bool = False  # Whether each part of a sum has a program of its own.
+    spread: bool = False  # Split-K: whether each part of a sum has a program of its own.
+
+
+class AttentionTile(NamedTuple):
+    queries: int
+    keys: int  # Moves bits.
+    stages: int  # About half of them go to reading the page table ahead.
 
 
 # By the most rows that each serves. No tile has under 64 outputs for every four warps: Hopper
@@ -57,4 +65,21 @@ def choose_tile(weights: Tensor, rows: int, shared_memory: int) -> Tile:
     else:
         tile = next(tile for most, tile in tiles.items() if most is None or rows <= most)
     stage_bytes = (tile.outputs + tile.rows) * step_of(weights) * weights.element_size()
-    return tile._replace(stages=min(tile.stages, shared_memory // stage_bytes))
+    stages = min(tile.stages, shared_memory // stage_bytes)
+
+    # A few programs left over for a second wave would have too few loads in flight to use the
+    # chip. So give up stages if that lets all the programs be resident at once.
+    programs = len(weights) // tile.outputs * (parts_of(weights) if tile.spread else 1)
+    share = (shared_memory + _RESERVED_BYTES) // -(-programs // ENOUGH_PROGRAMS) - _RESERVED_BYTES
+    if _FEWEST_STAGES <= share // stage_bytes < stages:
+        stages = share // stage_bytes
+    return tile._replace(stages=stages)
+
+
+def attention_tile(group: int, head_bytes: int, shared_memory: int) -> AttentionTile:
+    """For `group` query heads to a key-value head. It takes fewer keys rather than no prefetch."""
+    queries, keys = max(64, 1 << (group - 1).bit_length()), 64 if head_bytes <= 256 else 32
+    # Five stages hold the queries, and up to three blocks each of keys and of values.
+    if (queries + 6 * keys) * head_bytes + _RESERVED_BYTES > shared_memory:
+        keys //= 2
+    return AttentionTile(queries, keys, 5)
