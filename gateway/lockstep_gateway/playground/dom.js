@@ -9,9 +9,27 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+export function button(label, onClick) {
+  const made = element("button", "", label);
+  made.type = "button";
+  made.addEventListener("click", onClick);
+  return made;
+}
+
+// Writing the same text again would drop the reader's selection, and a screen reader would repeat it.
+export function setText(node, text) {
+  if (node.textContent !== text) node.textContent = text;
+}
+
+// Not `disabled`, which would take the keyboard's focus away.
+export function setEnabled(control, enabled) {
+  control.setAttribute("aria-disabled", !enabled);
+}
+
 // Fills a <dl> from an object, leaving out what is null.
 export function describe(list, facts) {
   const known = Object.entries(facts).filter(([, value]) => value != null);
+  if (list.textContent === known.flat().join("")) return;
   const pair = ([term, value]) => element("div", "", element("dt", "", term), element("dd", "", value));
   list.replaceChildren(...known.map(pair));
 }

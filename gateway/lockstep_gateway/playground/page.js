@@ -1,193 +1,188 @@
-// What the controls do.
+// What the controls do. The state is plain data (see storage.js), and `render` draws the page from it.
 
-import { Answer } from "./answer.js";
-import { Api, ApiError } from "./api.js";
-import { byId, describe, element, percent } from "./dom.js";
-import { TokenText, inspect } from "./tokens.js";
+import { Api } from "./api.js";
+import { Composer } from "./composer.js";
+import { byId, setEnabled } from "./dom.js";
+import { Follower } from "./follower.js";
+import { Inspector } from "./inspector.js";
+import { Runner } from "./runner.js";
+import { Server } from "./server.js";
+import { renderStatus } from "./status.js";
+import { load, save } from "./storage.js";
+import { Transcript } from "./transcript.js";
+import { askForKeyWhenLocked } from "./unlock.js";
 
-const WORDS = {
-  chat: { label: "Message", button: "Send", example: "Why is the sky blue?" },
-  complete: { label: "Text to continue", button: "Complete", example: "The sky is blue because" },
-  score: { label: "Text to score", button: "Score", example: "Paste any text." },
-};
-
+const state = load();
 const api = new Api();
-const form = byId("ask");
-const fields = form.elements;
-let messages = [];
-let finished = null; // The answer that Replay repeats.
-let running = null; // Aborts the request under way.
+const server = new Server(api);
+const runner = new Runner(api, server);
+const inspector = new Inspector();
+const transcript = new Transcript(inspector, { retry, lengthen, replay });
+const follower = new Follower(byId("scroller"), byId("turns"), byId("latest"));
+const composer = new Composer(state, send);
+const cleared = new Map(); // Each mode's turns before Clear, for Undo.
+let isSaved = true;
 
-// Runs one thing at a time, and shows how it fails.
-async function act(action) {
-  if (running) return;
-  setRunning(new AbortController());
-  byId("error").textContent = "";
-  try {
-    await action(running.signal);
-  } catch (error) {
-    if (error.name !== "AbortError") showError(error);
-  } finally {
-    setRunning(null);
-  }
+const thread = () => state.threads[state.mode];
+const maySend = () => !runner.running && (server.canChat || state.mode !== "chat");
+
+function render() {
+  const { mode } = state;
+  const { turns } = thread();
+  document.body.dataset.mode = mode;
+  byId("modes").querySelector(`[value=${mode}]`).checked = true;
+  byId("welcome").hidden = turns.length > 0;
+  byId("undo").hidden = !cleared.has(mode);
+  setEnabled(byId("send"), maySend());
+  setEnabled(byId("stop"), runner.running);
+  setEnabled(byId("clear"), !runner.running && turns.length);
+  composer.render();
+  transcript.render(mode, turns, { server, running: runner.running });
+  renderStatus(server, { mode, isSaved });
 }
 
-function setRunning(controller) {
-  running = controller;
-  if (!running && document.activeElement === byId("stop")) fields.prompt.focus();
-  byId("stop").disabled = !running;
-  byId("modes").disabled = Boolean(running);
-  // Not `disabled`, which would take the keyboard's focus away.
-  for (const id of ["send", "clear", "replay"]) byId(id).setAttribute("aria-disabled", Boolean(running));
+function commit() {
+  isSaved = save(state);
+  render();
 }
 
-function showError(error) {
-  const isAnswer = error instanceof ApiError;
-  byId("error").textContent = isAnswer ? error.message : `The request failed: ${error.message}`;
-  if (error.status === 401) {
-    if (!api.key) byId("error").textContent = "This server needs its API key.";
-    byId("unlock").hidden = false;
-    byId("key").focus();
-  }
+// Shows another list of turns, from its end.
+function showThread() {
+  composer.clearError();
+  inspector.close();
+  commit();
+  follower.follow();
 }
 
-async function connect() {
-  const [models, tokenizer] = await Promise.all([api.get("v1/models"), api.get("tokenizer_info")]);
-  byId("model").textContent = models.data[0].id;
-  byId("unlock").hidden = true;
-  if (!tokenizer.chat_template) {
-    form.querySelector("[value=chat]").disabled = true;
-    fields.mode.value = "complete";
-  }
-  showMode();
-  fields.prompt.focus();
-}
-
-function showMode() {
-  const words = WORDS[fields.mode.value];
-  byId("prompt-label").textContent = words.label;
-  byId("send").textContent = words.button;
-  fields.prompt.placeholder = words.example;
-  for (const part of document.querySelectorAll(".generating")) {
-    part.hidden = fields.mode.value === "score";
-    if (part.control) part.control.disabled = part.hidden; // Else a hidden field could block the form.
-  }
-  clear();
-}
-
-function clear() {
-  messages = [];
-  byId("turns").replaceChildren();
-  byId("result").hidden = byId("inspector").hidden = true;
-}
-
-function newAnswer(mode, prompt) {
-  const number = (name) => (fields[name].value === "" ? null : fields[name].valueAsNumber);
-  const logprobs = number("alternatives");
-  if (mode === "score") return new Answer("v1/completions", { prompt, logprobs, echo: true, max_tokens: 0 });
-  const sampling = { temperature: number("temperature"), max_tokens: number("max_tokens"), seed: number("seed") };
-  if (mode === "complete") return new Answer("v1/completions", { ...sampling, prompt, logprobs });
-  const asked = [...messages, { role: "user", content: prompt }];
-  return new Answer("v1/chat/completions", { ...sampling, messages: asked, logprobs: true, top_logprobs: logprobs });
-}
-
-async function send(signal) {
-  const mode = fields.mode.value;
-  const prompt = fields.prompt.value;
-  const answer = newAnswer(mode, prompt);
-  let text = null; // Until the first token, a refusal leaves the page as it was.
-  try {
-    for await (const tokens of answer.read(api, signal)) {
-      text ??= openTurn(mode, prompt);
-      text.add(tokens);
-      describe(byId("figures"), mode === "score" ? scores(answer) : speeds(answer));
-    }
-  } finally {
-    if (text && mode === "chat") messages = [...answer.body.messages, { role: "assistant", content: answer.content }];
-  }
-  finished = answer;
-  byId("replay").hidden = mode === "score";
-}
-
-function openTurn(mode, prompt) {
-  const text = new TokenText(mode === "score" ? "Scored text" : "Answer", mode === "complete" ? prompt : "");
-  if (mode === "chat") {
-    byId("turns").append(element("p", "said", prompt), text.element);
-    if (fields.prompt.value === prompt) fields.prompt.value = "";
+async function send() {
+  const { mode } = state;
+  const mine = thread();
+  if (!maySend()) return;
+  if (!mine.draft) return byId("prompt").focus();
+  const settings = composer.readSettings();
+  if (!settings) return;
+  const turn = { prompt: mine.draft, answer: null, failure: null, verdict: null };
+  mine.turns.push(turn);
+  if (mode === "chat") mine.draft = "";
+  const refusal = await answer(turn, settings);
+  // A refused message goes back to the box to be corrected, unless the box has moved on.
+  if (refusal && state.mode === mode && [turn.prompt, ""].includes(mine.draft)) {
+    mine.draft = mine.turns.pop().prompt;
+    commit();
+    composer.showError(refusal.message, refusal.param);
   } else {
-    byId("turns").replaceChildren(text.element);
+    cleared.delete(mode);
   }
-  byId("result").hidden = byId("inspector").hidden = false;
-  byId("replay").hidden = true;
-  showVerdict("");
-  inspect(null);
-  text.element.scrollIntoView({ block: "nearest" });
-  return text;
 }
 
-function speeds({ tokens, tokensPerSecond, keptCount, seed }) {
-  return {
-    Tokens: tokens.length,
-    "Tokens/s": tokensPerSecond?.toFixed(1),
-    "Accepted guesses": `${keptCount} (${percent(keptCount / tokens.length)} of tokens)`,
-    Seed: seed,
-  };
+// With the settings as they are now. The same seed brings back the same answer, this time whole.
+function retry(turn) {
+  const settings = !runner.running && composer.readSettings();
+  if (settings) answerAgain(turn, { ...settings, seed: settings.seed ?? turn.answer?.settings.seed });
 }
 
-function scores({ tokens }) {
-  const scored = tokens.filter((token) => token.logprob !== null);
-  const total = scored.reduce((sum, token) => sum + token.logprob, 0);
-  return {
-    Tokens: tokens.length,
-    "Total logprob": total.toFixed(4),
-    Perplexity: scored.length ? Math.exp(-total / scored.length).toFixed(2) : null,
-  };
+function lengthen(turn, maxTokens) {
+  if (!runner.running) answerAgain(turn, { ...turn.answer.settings, max_tokens: maxTokens });
 }
 
-async function replay(signal) {
-  const again = finished.replay();
-  try {
-    for await (const _ of again.read(api, signal)) {
-      showVerdict(`Replaying: ${again.tokens.length} of ${finished.tokens.length} tokens`);
-    }
-  } finally {
-    showVerdict("");
-  }
-  const at = finished.firstDifference(again);
-  if (at >= 0) return showVerdict(`The replay differs at token ${at}.`, "differs");
-  const bits = `All ${again.tokens.length} tokens and their logprobs match, bit for bit.`;
-  showVerdict(`${bits} ${speedUp(finished, again)}`, "matches");
+async function answerAgain(turn, settings) {
+  const { failure } = turn;
+  composer.focus(); // The button that had the focus is about to go.
+  const refusal = await answer(turn, settings);
+  if (!refusal) return;
+  turn.failure = failure;
+  commit();
+  composer.showError(refusal.message, refusal.param);
 }
 
-function speedUp({ tokensPerSecond: fast, keptCount }, { tokensPerSecond: plain }) {
-  if (!keptCount) return "No guess was kept, so there is no speed-up to show.";
-  if (!fast || !plain) return "The answer is too short to time.";
-  return `Speculation was ${(fast / plain).toFixed(2)}× as fast: ${fast.toFixed(1)} against ${plain.toFixed(1)} tokens/s.`;
+async function answer(turn, settings) {
+  const { turns } = thread();
+  makeRoom();
+  const done = runner.answer(state.mode, turns, turn, settings);
+  if (turn === turns.at(-1)) follower.follow();
+  const refusal = await done;
+  if (!refusal) announce(transcript.viewOf(turn).summary);
+  return refusal;
 }
 
-function showVerdict(words, className = "") {
-  Object.assign(byId("verdict"), { textContent: words, className });
+async function replay(turn) {
+  if (runner.running) return;
+  makeRoom();
+  const verdict = transcript.viewOf(turn).element.querySelector(".verdict");
+  const done = runner.replay(state.mode, thread().turns, turn);
+  verdict.scrollIntoView({ block: "nearest" });
+  await done;
+  follower.revealRestOf(verdict);
+  announce(turn.verdict?.words ?? "You stopped the replay.");
 }
 
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  act(send);
+// Puts away what belongs to the last request, and what a narrow screen has no room for.
+function makeRoom() {
+  announce("");
+  composer.clearError();
+  composer.showSettings(false);
+  inspector.close();
+}
+
+function announce(words) {
+  byId("announcer").textContent = words;
+}
+
+byId("modes").addEventListener("change", ({ target }) => {
+  state.mode = target.value;
+  showThread();
 });
-form.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
-    event.preventDefault();
-    form.requestSubmit();
-  }
+byId("stop").addEventListener("click", () => {
+  runner.stop();
+  composer.focus();
 });
-document.addEventListener("keydown", ({ key }) => key === "Escape" && running?.abort());
-byId("modes").addEventListener("change", showMode);
-byId("stop").addEventListener("click", () => running?.abort());
-byId("clear").addEventListener("click", () => act(clear));
-byId("replay").addEventListener("click", () => act(replay));
-byId("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  api.key = byId("key").value;
-  act(connect);
+byId("clear").addEventListener("click", () => {
+  if (runner.running || !thread().turns.length) return;
+  cleared.set(state.mode, thread().turns.splice(0));
+  showThread();
+  composer.focus();
 });
-showMode();
-act(connect);
+byId("undo").addEventListener("click", () => {
+  thread().turns = cleared.get(state.mode);
+  cleared.delete(state.mode);
+  showThread();
+  composer.focus();
+});
+byId("toggle-settings").addEventListener("click", () => inspector.close());
+document.addEventListener("keydown", ({ key, isComposing }) => {
+  if (key !== "Escape" || isComposing) return;
+  if (runner.running) runner.stop();
+  else inspector.close();
+});
+inspector.addEventListener("select", () => {
+  follower.pause();
+  composer.showSettings(false);
+});
+
+runner.addEventListener("change", commit);
+runner.addEventListener("progress", () => {
+  transcript.render(state.mode, thread().turns, { server, running: runner.running }, runner.running.turn);
+});
+server.addEventListener("change", () => {
+  const { draft, turns } = state.threads.chat;
+  if (!server.canChat && state.mode === "chat" && !draft && !turns.length) state.mode = "complete";
+  render();
+});
+askForKeyWhenLocked(api, server, () => {
+  const last = thread().turns.at(-1);
+  composer.focus();
+  if (last?.failure?.kind === "key") retry(last);
+});
+// A phone may discard a hidden tab with no further event.
+document.addEventListener("visibilitychange", () => document.hidden && save(state));
+// The browser is about to cut the connection, which would look like the server's doing.
+for (const type of ["beforeunload", "pagehide"]) {
+  addEventListener(type, () => {
+    runner.stop("reloaded");
+    save(state);
+  });
+}
+
+render();
+composer.focus();
+server.check();
