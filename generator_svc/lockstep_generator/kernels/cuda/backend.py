@@ -205,14 +205,14 @@ class CudaKernels(Kernels):
         space = processing.allocate(self._scratch, slices, options["BLOCK"])
         tables = slots.tokens, slots.bias_ids, slots.stop_ids, slots.masks
         strides = [table.stride(0) for table in tables]
-        launch = functools.partial(self._launch, **options)
         for here, count in self._batches(len(rows), len(space.logits)):
             grid, common = (slices, count), (rows.slots[here], slots, space, self._arrivals, size)
-            source = _strided(logits[here])
-            launch(processing.process, grid, *common, *source, rows.positions[here], *strides)
+            inputs = *common, *_strided(logits[here])
+            positions, results = rows.positions[here], (ids[here], margins[here])
+            self._launch(processing.process, grid, *inputs, positions, *strides, **options)
             for by_mass, shift in itertools.product((0, 1), truncation.SHIFTS):
-                launch(truncation.narrow, grid, *common, by_mass, shift)
-            launch(sampling.choose, grid, *common, *source, ids[here], margins[here])
+                self._launch(truncation.narrow, grid, *common, by_mass, shift, **options)
+            self._launch(sampling.choose, grid, *inputs, *results, **options)
 
     def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
         arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)

@@ -72,7 +72,7 @@ def narrow(
     by_mass: Scalar,  # 0 in top-k's passes. 1 in top-p's, which follow, within top-k's cut.
     shift: Scalar,
     BLOCK: tl.constexpr,
-    SLICES: tl.constexpr,
+    SLICES: tl.constexpr,  # Unused: every kernel over slices takes the same options.
 ) -> None:
     """One pass. The grid is [slices, rows], and a row's last program reads its histogram."""
     slices, row = tl.num_programs(0), tl.program_id(1).to(tl.int64)
