@@ -30,7 +30,7 @@ def finish(scheduler, step, samples=()):
     table.edits_arrived()
     outputs = made_up_outputs(plan, table, [*samples, *[7] * (len(plan.sampled) - len(samples))])
     commit = scheduler.commit(step, outputs, accept(step, outputs, table.is_stop))
-    scheduler.publish_answers(commit)
+    scheduler.cache_decoded_pages(commit)
     return updates_of(commit)
 
 

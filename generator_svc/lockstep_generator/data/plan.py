@@ -26,14 +26,14 @@ class Outputs(NamedTuple):
     next_ids: Array  # What followed the row in its slot, which is how a guess comes back.
 
 
-def ranges(starts: Array | int, counts: Array) -> Array:
+def concat_ranges(starts: Array | int, counts: Array) -> Array:
     """Every `range(start, start + count)`, end to end."""
     offsets: Array = (starts + counts - counts.cumsum()).repeat(counts)
     offsets += np.arange(len(offsets))
     return offsets
 
 
-def within(budget: int, demands: Array) -> Array:
+def fill_in_order(budget: int, demands: Array) -> Array:
     """What each demand gets when they are met in order, until the budget is spent."""
     met: Array = np.maximum(np.minimum(budget + demands - demands.cumsum(), demands), 0)
     return met

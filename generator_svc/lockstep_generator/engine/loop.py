@@ -42,7 +42,10 @@ class Engine:
         grammars: GrammarCompiler,
         asynchronous: bool,
     ) -> None:
-        """On a device that is not `asynchronous`, launching ahead would only hold updates back."""
+        """On an `asynchronous` device, a step launches the next before it returns its updates.
+
+        Scheduling still waits for the commit, so it never works from a guess at the results.
+        """
         self.limits, self.scheduler, self._grammars = limits, scheduler, grammars
         self._executor, self._speculator, self._asynchronous = executor, speculator, asynchronous
         self._launched: _Launched | None = None
@@ -117,7 +120,7 @@ class Engine:
         return self.scheduler.commit(step, outputs, accepted)
 
     def _finish(self, commit: Commit) -> list[Update]:
-        self.scheduler.publish_answers(commit)
+        self.scheduler.cache_decoded_pages(commit)
         return updates_of(commit)
 
     def _retry_one_by_one(self, failed: Step) -> list[Update]:
@@ -134,6 +137,7 @@ class Engine:
                 self._execute(step)
                 outputs = self._executor.collect()
             except Exception as cause:
+                self._executor.check_device()
                 self.scheduler.remove(sequence)
                 updates.append(Update(sequence, error=report(cause)))
             else:

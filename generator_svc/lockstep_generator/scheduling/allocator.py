@@ -1,5 +1,7 @@
 """Gives sequences their slots and pages, and takes them back."""
 
+from itertools import takewhile
+
 from lockstep_generator.data.slots import PAGE_SIZE, pages_for
 from lockstep_generator.scheduling.fair_queue import FairQueue, Group
 from lockstep_generator.scheduling.pages import PagePool
@@ -8,8 +10,11 @@ from lockstep_generator.scheduling.sequence import Sequence, State
 from lockstep_generator.scheduling.slot_table import SlotTable
 
 # A cached prompt takes none of the step's budget, but matching it and filling its slot take time.
+# Past this, only short prompts start in a step.
 _MATCHED_TOKENS_A_STEP = 2**16
 _LARGE_SHARE = 4  # A request that holds over a quarter of the pages makes room for a new one.
+
+_PagesInFlight = dict[bytes, int]  # The keys of pages being computed, each with its priority.
 
 
 class Allocator:
@@ -52,41 +57,50 @@ class Allocator:
         queue, table = self._queue, self._table
         if not (queue.waiting and (table.has_room or queue.can_free_a_slot)):
             return
-        coming: dict[bytes | None, int] = {}  # Pages being computed, each with its priority.
+        in_flight: _PagesInFlight = {}
         for sequence in table.sequences[table.in_use & (table.length > table.computed + 1)]:
-            self._announce(sequence, coming)
+            self._note_pages_in_flight(sequence, in_flight)
         refused: set[Group] = set()
         matched = 0
         for sequence in queue.candidates(refused):
             group = queue.group_of(sequence)
-            if _waits_for(sequence, coming):
+            if self._still_waits(sequence, in_flight):
                 continue
-            if not (table.has_room or queue.slot_victim(group)):
+            has_slot = table.has_room or queue.slot_victim(group)
+            if not (has_slot or group.running):
+                return  # No request that ranks after it has a better claim to a slot.
+            too_long = matched > _MATCHED_TOKENS_A_STEP and len(sequence.ids) > step_tokens
+            if not has_slot or too_long or self._has_enough(group, sequence, step_tokens):
                 refused.add(group)
-                if not group.running:
-                    return  # Nor could any that follows it have a slot.
                 continue
-            if group.running and self._backlog(group) >= step_tokens:
-                refused.add(group)
-                continue
-            if matched > _MATCHED_TOKENS_A_STEP:
-                return
             matched += len(sequence.ids)
             match = self._cache.match(sequence)
             sequence.awaited_page = self._cache.next_needed(sequence, match)
-            if _waits_for(sequence, coming):
+            if _waits(sequence, in_flight):
                 continue
             if self._start(sequence, group, match):
-                self._announce(sequence, coming)
+                self._note_pages_in_flight(sequence, in_flight)
             elif group.running:
                 refused.add(group)
             else:
                 return  # The pages that come free are kept for it.
 
-    def _announce(self, sequence: Sequence, coming: dict[bytes | None, int]) -> None:
+    def _note_pages_in_flight(self, sequence: Sequence, in_flight: _PagesInFlight) -> None:
         priority, computed = sequence.request.priority, int(self._table.computed[sequence.slot])
         for key in self._cache.in_progress(sequence, computed):
-            coming[key] = min(priority, coming.get(key, priority))
+            in_flight[key] = min(priority, in_flight.get(key, priority))
+
+    def _still_waits(self, sequence: Sequence, in_flight: _PagesInFlight) -> bool:
+        """It follows the other's progress from where it was, with no new match of its prefix."""
+        if sequence.awaited_page is not None and not _waits(sequence, in_flight):
+            sequence.awaited_page = self._cache.next_missing(sequence, sequence.awaited_page)
+        return _waits(sequence, in_flight)
+
+    def _has_enough(self, group: Group, sequence: Sequence, step_tokens: int) -> bool:
+        """Whether a request that is running should not try to start this sequence too."""
+        return bool(group.running) and (
+            sequence.pages_needed > self._pool.available or self._backlog(group) >= step_tokens
+        )
 
     def _backlog(self, group: Group) -> int:
         table = self._table
@@ -108,6 +122,7 @@ class Allocator:
         self._cache.take_scores(sequence, match)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(match.computed, sequence.prompt_length)
+        sequence.awaited_page, sequence.pages_needed = None, 0
         self._queue.start(sequence)
         self._table.occupy(sequence, match.computed, group.arrival)
         return True
@@ -117,12 +132,16 @@ class Allocator:
     ) -> list[Sequence] | None:
         """Whom to preempt so that the sequence fits, which is mostly nobody. None if it cannot."""
         shared = {page for page in match.pages if page.holders}
-        lacking = pages_for(len(sequence.ids)) - len(shared) - self._pool.available
+        sequence.pages_needed = pages_for(len(sequence.ids)) - len(shared)
+        lacking = sequence.pages_needed - self._pool.available
         victims: list[Sequence] = []
         if lacking > 0 and not group.running:
             for victim in self._queue.page_victims(group, self._pool.size // _LARGE_SHARE):
                 victims.append(victim)
-                lacking -= sum(it.holders == 1 and it not in shared for it in victim.pages)
+                private = takewhile(
+                    lambda it: it.holders == 1 and it not in shared, reversed(victim.pages)
+                )
+                lacking -= len(list(private))
                 if lacking <= 0:
                     break
         return victims if lacking <= 0 else None
@@ -134,7 +153,9 @@ class Allocator:
         self.preemptions += 1
 
 
-def _waits_for(sequence: Sequence, coming: dict[bytes | None, int]) -> bool:
+def _waits(sequence: Sequence, in_flight: _PagesInFlight) -> bool:
     """Whether another, which runs at least as soon, is computing the page that it needs next."""
+    if sequence.awaited_page is None:
+        return False
     priority = sequence.request.priority
-    return coming.get(sequence.awaited_page, priority + 1) <= priority
+    return in_flight.get(sequence.key(sequence.awaited_page), priority + 1) <= priority

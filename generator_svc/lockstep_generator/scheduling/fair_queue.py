@@ -39,10 +39,10 @@ class FairQueue:
         self._slots = slots
         # Up to this many slots count as one and are never taken away, so that the few samples of a
         # prompt run together and share its pages.
-        self._block = max(1, slots // _REQUESTS_AT_ONCE)
+        self._slot_quantum = max(1, slots // _REQUESTS_AT_ONCE)
         self._groups: dict[tuple[str, int, int], Group] = {}
         self._ranks: list[_Rank] = []  # Of the groups that have a sequence waiting, in order.
-        self._large: dict[Group, None] = {}  # Those that have more than a block of slots.
+        self._large: dict[Group, None] = {}  # Those that have more than the quantum.
         self._arrivals = count()
         self._overtaken = 0  # How often priority has passed over the longest wait.
 
@@ -100,18 +100,21 @@ class FairQueue:
 
     def slot_victim(self, taker: Group) -> Sequence | None:
         """The sequence that should give its slot to that request, if the shares are uneven."""
-        victim = max(self._large, key=_excess, default=None)
-        if victim and _excess(victim)[:2] > (self._claim(taker), len(taker.running) + 1):
+        victim = max(self._large.keys() - {taker}, key=_victim_order, default=None)
+        if victim and _victim_order(victim)[:2] > (
+            self._effective_priority(taker),
+            len(taker.running) + 1,
+        ):
             return next(reversed(victim.running))
         return None
 
     def page_victims(self, taker: Group, pages: int) -> Iterator[Sequence]:
         """For a request that cannot start: all but one sequence of each that holds over `pages`."""
-        claim = self._claim(taker)
-        groups = [it for it in self._running_groups() if it.priority >= claim]
+        priority = self._effective_priority(taker)
+        groups = [it for it in self._running_groups() if it.priority >= priority]
         return chain.from_iterable(
             list(group.running)[:0:-1]
-            for group in sorted(groups, key=_excess, reverse=True)
+            for group in sorted(groups, key=_victim_order, reverse=True)
             if sum(len(sequence.pages) for sequence in group.running) > pages
         )
 
@@ -120,13 +123,13 @@ class FairQueue:
         groups = sorted(self._running_groups(), key=lambda group: group.arrival)
         if len(groups) > 1 and len(groups[0].running) == 1:
             del groups[0]
-        return next(reversed(max(groups, key=_excess).running))
+        return next(reversed(max(groups, key=_victim_order).running))
 
     def _overdue(self) -> Sequence | None:
         """The sequence that has waited longest, if its turn has come."""
         return next(iter(self.waiting), None) if self._overtaken >= FAIR_TURN - 1 else None
 
-    def _claim(self, taker: Group) -> int:
+    def _effective_priority(self, taker: Group) -> int:
         """Its priority. On its turn, a request is the equal of the most urgent that is running."""
         if (overdue := self._overdue()) and overdue in taker.waiting:
             return min(group.priority for group in (taker, *self._running_groups()))
@@ -136,7 +139,7 @@ class FairQueue:
         return set(map(self.group_of, self.running))
 
     def _rank(self, group: Group) -> _Rank:
-        return group.priority, len(group.running) // self._block, group.arrival, group
+        return group.priority, len(group.running) // self._slot_quantum, group.arrival, group
 
     @contextmanager
     def _changing(self, sequence: Sequence) -> Iterator[Group]:
@@ -149,7 +152,7 @@ class FairQueue:
             bisect.insort(self._ranks, self._rank(group))
         elif not group.running:
             del self._groups[_key(sequence)]
-        if len(group.running) > self._block:
+        if len(group.running) > self._slot_quantum:
             self._large[group] = None
         else:
             self._large.pop(group, None)
@@ -161,6 +164,6 @@ def _key(sequence: Sequence) -> tuple[str, int, int]:
     return request.request_id, request.sampling.seed, request.priority
 
 
-def _excess(group: Group) -> tuple[int, int, int]:
+def _victim_order(group: Group) -> tuple[int, int, int]:
     """The greatest has the least claim to what it holds."""
     return group.priority, len(group.running), group.arrival

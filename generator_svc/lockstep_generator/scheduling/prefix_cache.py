@@ -15,7 +15,9 @@ from lockstep_generator.scheduling.sequence import Sequence
 @dataclass(frozen=True)
 class Match:
     pages: list[Page]
-    scored: int  # The first prompt token whose score the sequence neither has nor finds here.
+    next_to_score: (
+        int  # The first prompt token whose score the sequence neither has nor finds here.
+    )
     computed: int  # Where computing starts.
 
 
@@ -30,7 +32,7 @@ class PrefixCache:
             if (page := self._pool.find(sequence.key(index))) is None:
                 break
             pages.append(page)
-        scored, prompt_length = sequence.scored, sequence.prompt_length
+        scored, prompt_length = sequence.next_to_score, sequence.prompt_length
         for page in pages[scored // PAGE_SIZE :]:
             if not _has_scores(page, sequence):
                 break
@@ -41,15 +43,15 @@ class PrefixCache:
 
     def take_scores(self, sequence: Sequence, match: Match) -> None:
         """Give a sequence the scores that its match holds. They are shared, not copied."""
-        while sequence.scored < match.scored:
-            index, offset = divmod(sequence.scored, PAGE_SIZE)
+        while sequence.next_to_score < match.next_to_score:
+            index, offset = divmod(sequence.next_to_score, PAGE_SIZE)
             scores = match.pages[index].scores
             assert scores is not None
             # Counted from the page's end, as the first page has no score for its first token.
-            scores = scores[offset - PAGE_SIZE :][: match.scored - sequence.scored]
+            scores = scores[offset - PAGE_SIZE :][: match.next_to_score - sequence.next_to_score]
             count = sequence.request.prompt_logprobs or 0
             sequence.unsent_scores.append(scores.with_alternatives(count))
-            sequence.scored += len(scores)
+            sequence.next_to_score += len(scores)
             sequence.uncached_scores = []
 
     def in_progress(self, sequence: Sequence, computed: int) -> list[bytes]:
@@ -57,10 +59,15 @@ class PrefixCache:
         end = min(computed + 1 + PAGE_SIZE, len(sequence.ids))
         return [sequence.key(index) for index in self._full_pages(computed, end)]
 
-    def next_needed(self, sequence: Sequence, match: Match) -> bytes | None:
-        """The key of the first full page that a match leaves the sequence to compute."""
+    def next_needed(self, sequence: Sequence, match: Match) -> int | None:
+        """The index of the first full page that a match leaves the sequence to compute."""
         missing = self._full_pages(match.computed + 1, len(sequence.ids))
-        return sequence.key(missing[0]) if missing else None
+        return missing[0] if missing else None
+
+    def next_missing(self, sequence: Sequence, first: int) -> int | None:
+        """The index of its first full page, from that one on, that is not cached."""
+        pages = self._full_pages(first * PAGE_SIZE, len(sequence.ids))
+        return next((it for it in pages if not self._pool.find(sequence.key(it))), None)
 
     def keep_scores(self, sequence: Sequence, scores: Scores) -> None:
         """Hold a sequence's newest scores, which `publish` will put with their pages."""
@@ -74,7 +81,7 @@ class PrefixCache:
         if not sequence.uncached_scores:
             return
         scores = Scores.join(sequence.uncached_scores)
-        origin = sequence.scored - len(scores)  # The position of the first of them.
+        origin = sequence.next_to_score - len(scores)  # The position of the first of them.
         for index, page in zip(filled, pages, strict=True):
             first, last = max(1, index * PAGE_SIZE) - origin, (index + 1) * PAGE_SIZE - origin
             if first >= 0 and last <= len(scores) and not _has_scores(page, sequence):

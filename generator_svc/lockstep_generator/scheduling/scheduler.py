@@ -8,7 +8,7 @@ import numpy as np
 
 from lockstep.errors import LockstepError
 from lockstep.settings import MAX_GUESSES
-from lockstep_generator.data.plan import Outputs, ranges, within
+from lockstep_generator.data.plan import Outputs, concat_ranges, fill_in_order
 from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE, Array, SlotLayout, pages_for
 from lockstep_generator.scheduling.allocator import Allocator
@@ -64,7 +64,8 @@ class Scheduler:
         """For each alone. Guesses take only what known tokens have left of the tokens and pages."""
         slots, guesses = step.slots[chunks], step.guesses[chunks]
         reach = (self.table.page_count[slots] + self.pool.available) * PAGE_SIZE
-        reach = np.minimum(reach, self.table.max_length[slots] - 1)  # The last is sampled anyway.
+        # A sequence's final token is the bonus token of the guess before it.
+        reach = np.minimum(reach, self.table.max_length[slots] - 1)
         room = np.minimum(reach - step.ends[chunks], MAX_GUESSES) - guesses
         fitting: Array = np.minimum(room, self._step_tokens - step.rows)
         return fitting
@@ -72,7 +73,7 @@ class Scheduler:
     def add_guesses(self, step: Step, chunks: Array, wanted: Array) -> Array:
         """Lengthen chunks by guesses that each has room for. Together they may get fewer."""
         slots, ends = step.slots[chunks], step.ends[chunks] + step.guesses[chunks]
-        counts = within(self._step_tokens - step.rows, wanted)
+        counts = fill_in_order(self._step_tokens - step.rows, wanted)
         lengths = ends + counts
         if len(short := (self.table.page_count[slots] * PAGE_SIZE < lengths).nonzero()[0]):
             for chunk, length in zip(chunks[short].tolist(), lengths[short].tolist(), strict=True):
@@ -90,24 +91,24 @@ class Scheduler:
         failed = _failures(step, accepted)
 
         ids, start = accepted.scores.ids, 0
-        table.write_tokens(slots.repeat(counts), ranges(step.ends, counts), ids)
+        table.write_tokens(slots.repeat(counts), concat_ranges(step.ends, counts), ids)
         listed = ids.tolist()
         for sequence, end in zip(step.sequences, counts.cumsum().tolist(), strict=True):
             sequence.ids += listed[start:end]
             start = end
         length = table.length[slots] + counts
-        computed = step.ends + counts - step.samples  # The last sample has not been computed.
+        computed = step.ends + counts - step.does_sample  # The last sample has not been computed.
         table.length[slots], table.computed[slots] = length, computed
         table.draft_computed[slots] = np.minimum(table.draft_computed[slots], computed)
 
         stopped = table.is_stop[slots, table.tables.tokens[slots, length - 1]]
-        finished = step.samples & (stopped | (length == table.max_length[slots]))
-        finished |= computed == length  # It was not to generate, and has been computed.
+        finished = step.does_sample & (stopped | (length == table.max_length[slots]))
+        finished |= computed == length  # It only scores its prompt, and is through with that.
         # Another sequence may be waiting for a prompt's pages. Those of an answer can be put off.
         filled = live & ~failed & (computed // PAGE_SIZE > step.starts // PAGE_SIZE)
-        later = filled & ~finished & step.samples & (step.ends - step.starts == 1)
-        commit = Commit(step, accepted, live, failed, finished, later, table.admission[slots])
-        self._publish(commit, filled & ~later)
+        deferred = filled & ~finished & step.does_sample & (step.ends - step.starts == 1)
+        commit = Commit(step, accepted, live, failed, finished, deferred, table.admission[slots])
+        self._publish(commit, filled & ~deferred)
         for chunk in (live & (finished | failed)).nonzero()[0].tolist():
             self.remove(step.sequences[chunk])
         spare = table.in_use[slots] & (table.page_count[slots] > pages_for(length))
@@ -115,7 +116,7 @@ class Scheduler:
             self._allocator.trim(step.sequences[chunk])
         return commit
 
-    def publish_answers(self, commit: Commit) -> None:
+    def cache_decoded_pages(self, commit: Commit) -> None:
         """Offer the pages that a step filled by decoding. The next step may be running."""
         table, slots = self.table, commit.step.slots
         still_there = table.in_use[slots] & (table.admission[slots] == commit.admissions)
@@ -135,10 +136,10 @@ class Scheduler:
             scores = Scores.join([outputs.scores[start:end].with_alternatives(count)])
             if np.isnan(scores.logprobs).any():
                 sequence.error = LockstepError(_NOT_FINITE)
-            sequence.scored += len(scores)
+            sequence.next_to_score += len(scores)
             sequence.unsent_scores.append(scores)
             self._cache.keep_scores(sequence, scores)
-            self.table.is_scoring[sequence.slot] = sequence.scored < sequence.prompt_length
+            self.table.is_scoring[sequence.slot] = sequence.next_to_score < sequence.prompt_length
 
 
 def _failures(step: Step, accepted: Accepted) -> Array:

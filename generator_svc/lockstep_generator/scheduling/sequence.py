@@ -5,6 +5,7 @@ do, at least one more becomes known.
 """
 
 import enum
+import logging
 from dataclasses import dataclass, field
 
 from lockstep.errors import LockstepError
@@ -14,6 +15,8 @@ from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.scheduling.pages import Page, page_key, root_key
+
+logger = logging.getLogger(__name__)
 
 
 class State(enum.Enum):
@@ -36,14 +39,17 @@ class Sequence:
         self._keys = [root_key(request.cache_salt)]
         self._grammar_length = len(self.ids)  # How many of the ids the grammar has seen.
 
-        # The next prompt token to score.
-        self.scored = 1 + request.resumed_prompt_rows
+        # A position in the prompt.
+        self.next_to_score = 1 + request.resumed_prompt_rows
         if request.prompt_logprobs is None:
-            self.scored = self.prompt_length
+            self.next_to_score = self.prompt_length
         self.unsent_scores: list[Scores] = []
         self.uncached_scores: list[Scores] = []  # The newest, until their page is full.
 
-        self.awaited_page: bytes | None = None  # While it waits: one that another is computing.
+        # While it waits, what held it up when it was last matched against the prefix cache:
+        self.awaited_page: int | None = None  # The index of a page that another was computing.
+        self.pages_needed = 0  # More than were free.
+
         self.slot = 0  # This and the pages count only while it is running.
         self.pages: list[Page] = []
 
@@ -72,6 +78,9 @@ class Sequence:
                 self.grammar.advance(unseen)
             except LockstepError as error:
                 self.error = error
+            except Exception as cause:  # Its masks are now stale, so no retry may use them.
+                logger.error("a grammar failed", exc_info=cause)
+                self.error = LockstepError("The generator failed.")
         return None if self.error else self.grammar
 
 

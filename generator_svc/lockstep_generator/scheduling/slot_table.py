@@ -53,7 +53,7 @@ class SlotTable:
         self.computed[slot], self.page_count[slot] = computed, len(sequence.pages)
         self.draft_computed[slot] = self.draft_pages[slot] = 0
         self.generates[slot], self.speculates[slot] = not sequence.finish_reason, request.speculate
-        self.is_scoring[slot] = sequence.scored < sequence.prompt_length
+        self.is_scoring[slot] = sequence.next_to_score < sequence.prompt_length
         self.alternatives[slot] = request.logprobs
         self.priority[slot], self.group[slot] = request.priority, group
         self.is_stop[slot, list(sequence.stop_ids)] = True

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lockstep_generator.data.plan import Plan, ranges
+from lockstep_generator.data.plan import Plan, concat_ranges
 from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import Array
 from lockstep_generator.scheduling.sequence import Sequence
@@ -24,7 +24,7 @@ class Step:
     starts: Array
     ends: Array
     guesses: Array
-    samples: Array  # Whether it reaches the last known token, and another is to follow.
+    does_sample: Array  # Whether it reaches the last known token, and another is to follow.
     constrained: Array  # Whether it samples under a grammar.
     alternatives: Array
     scoring: dict[int, range]  # By chunk: the positions whose logits score a prompt token.
@@ -38,7 +38,9 @@ class Step:
         samples = table.generates[slots] & (ends == table.length[slots])
         for chunk in table.is_scoring[slots].nonzero()[0].tolist():
             sequence = sequences[chunk]
-            if rows := range(sequence.scored - 1, min(ends[chunk], sequence.prompt_length - 1)):
+            if rows := range(
+                sequence.next_to_score - 1, min(ends[chunk], sequence.prompt_length - 1)
+            ):
                 scoring[chunk] = rows
         return cls(
             *(sequences, slots, starts, ends, np.zeros(len(slots), np.int64), samples),
@@ -51,7 +53,7 @@ class Step:
     @property
     def sample_counts(self) -> Array:
         """A chunk that samples does so after its last known token, and after each guess."""
-        counts: Array = self.samples + self.guesses
+        counts: Array = self.does_sample + self.guesses
         return counts
 
     def drop_guesses(self, chunk: int, count: int) -> None:
@@ -71,8 +73,8 @@ class Step:
             alternatives.append(np.full(len(positions), count))
         return Plan(
             slots=self.slots.repeat(counts),
-            positions=ranges(self.starts, counts),
-            sampled=ranges(row_ends - sampled, sampled),
+            positions=concat_ranges(self.starts, counts),
+            sampled=concat_ranges(row_ends - sampled, sampled),
             scored=np.concatenate(scored),
             alternatives=np.concatenate(alternatives),
             edits=table.edits(),

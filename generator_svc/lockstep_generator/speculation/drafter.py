@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lockstep_generator.data.plan import Plan, ranges, within
+from lockstep_generator.data.plan import Plan, concat_ranges, fill_in_order
 from lockstep_generator.data.slots import PAGE_SIZE, Array
 from lockstep_generator.execution.executor import DraftExecutor
 from lockstep_generator.scheduling.pages import PagePool
@@ -49,7 +49,7 @@ class Drafter:
         masked = done[runs.constrained[which[done]]]
         if len(masked):
             table.place_masks(slots[masked], ends[masked] - 1, np.ones_like(masked))
-        rows = slots.repeat(counts), ranges(reached - counts, counts)
+        rows = slots.repeat(counts), concat_ranges(reached - counts, counts)
         sampled = counts.cumsum()[done] - 1
         self._executor.launch(Plan(*rows, sampled, done[:0], done * 0, table.edits()))
         table.edits_arrived()
@@ -67,7 +67,7 @@ class Drafter:
         """How many rows each slot gets in this pass. Those that lag by a page or more come last."""
         lag, room = ends - self._table.draft_computed[slots], self._executor.max_rows
         far = lag >= PAGE_SIZE
-        counts = within(room, lag * ~far)
+        counts = fill_in_order(room, lag * ~far)
         self._advance(slots, counts)
         if far.any():
             # One by one, so that each skips the pages that those before it compute in this pass:
@@ -87,6 +87,6 @@ class Drafter:
         marked = table.draft_pages[slots]
         filled = np.minimum(computed, table.length[slots]) // PAGE_SIZE - marked
         if filled.any():
-            pages = table.tables.pages[slots.repeat(filled), ranges(marked, filled)]
+            pages = table.tables.pages[slots.repeat(filled), concat_ranges(marked, filled)]
             self._pool.has_draft[pages] = True
             table.draft_pages[slots] = marked + filled

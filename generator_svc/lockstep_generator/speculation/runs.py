@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lockstep.settings import MAX_GUESSES
-from lockstep_generator.data.plan import ranges
+from lockstep_generator.data.plan import concat_ranges
 from lockstep_generator.data.slots import Array
 from lockstep_generator.scheduling.slot_table import SlotTable
 from lockstep_generator.scheduling.step import Accepted, Step
@@ -70,6 +70,6 @@ class Runs:
         return Verdicts(which[kept], evidence[kept], right)
 
 
-def leading(counts: Array) -> tuple[Array, Array]:
+def prefix_indexes(counts: Array) -> tuple[Array, Array]:
     """The row and column indexes of the first `counts[row]` entries of each row of a matrix."""
-    return np.arange(len(counts)).repeat(counts), ranges(0, counts)
+    return np.arange(len(counts)).repeat(counts), concat_ranges(0, counts)

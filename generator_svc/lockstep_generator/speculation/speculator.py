@@ -15,7 +15,7 @@ from lockstep_generator.scheduling.step import Accepted, Step
 from lockstep_generator.speculation.drafter import Drafter
 from lockstep_generator.speculation.lookup import LONGEST_MATCH, continuations, find_matches
 from lockstep_generator.speculation.policy import Policy
-from lockstep_generator.speculation.runs import ON_DEVICE, Proposals, Runs, leading
+from lockstep_generator.speculation.runs import ON_DEVICE, Proposals, Runs, prefix_indexes
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +34,9 @@ class Speculator:
 
     def propose(self, step: Step) -> Runs:
         """Only a sequence that is down to its last known token guesses: no first token waits."""
-        ready = step.samples & (step.ends - step.starts == 1) & self._table.speculates[step.slots]
+        ready = (
+            step.does_sample & (step.ends - step.starts == 1) & self._table.speculates[step.slots]
+        )
         constrained = (ready & step.constrained).nonzero()[0].tolist()
         if self._asynchronous and len(constrained) > _MOST_GRAMMARS_BEFORE_A_PASS:
             ready[constrained] = False
@@ -92,7 +94,7 @@ class Speculator:
         chances = self._policy.rate_lookup(runs, which, lengths, self._lag(runs, which))
         counts = self._add(runs, which, guesses, chances)
         # The policy also learns from the first guess that was not taken.
-        rows, columns = seen = leading(np.minimum(counts + 1, room))
+        rows, columns = seen = prefix_indexes(np.minimum(counts + 1, room))
         runs.looked_up.append(
             Proposals(which[rows], depths[found][rows] + columns, guesses[seen], lengths[seen])
         )
@@ -129,9 +131,9 @@ class Speculator:
         That is one with no chance, a stop token, or one that the grammar forbids. Returns how many.
         """
         step, chunks, slots = runs.step, runs.chunks[which], runs.slots[which]
-        ends, known = runs.known[which] + runs.depths(which), ON_DEVICE not in tokens[:1]
+        ends, on_host = runs.known[which] + runs.depths(which), ON_DEVICE not in tokens[:1]
         usable = chances > 0
-        if known:
+        if on_host:
             usable &= ~self._table.is_stop[slots[:, None], tokens]
         wanted: Array = np.logical_and.accumulate(usable, axis=1).sum(axis=1)
         if not wanted.any():
@@ -145,7 +147,7 @@ class Speculator:
             counts[index] = allowed
         taken = np.arange(tokens.shape[1]) < counts[:, None]
         runs.chance[which] *= chances.prod(axis=1, where=taken)
-        if known:
+        if on_host:
             rows, columns = taken.nonzero()
             self._table.write_tokens(slots[rows], ends[rows] + columns, tokens[taken])
         return counts

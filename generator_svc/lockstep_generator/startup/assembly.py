@@ -50,6 +50,7 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     draft = DraftExecutor(models.draft, slots, **sizes) if models.draft else None
     for executor in filter(None, (target, draft)):
         executor.warm_up()
+        _trial_pass(executor, 1, limits.max_logprobs)  # Loads the kernels that torch itself calls.
 
     speculator = None
     if settings.speculate not in ("off", 0):
@@ -72,15 +73,19 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     return Engine(limits, scheduler, target, speculator, grammars, kernels.asynchronous)
 
 
-def _measure(runner: TargetExecutor | DraftExecutor) -> PassCost:
-    """Time passes over the first slot, which is still empty: token 0 on page 0, over and over."""
+def _trial_pass(runner: TargetExecutor | DraftExecutor, rows: int, alternatives: int = 0) -> None:
+    """Over the first slot, which is still empty: token 0 on page 0, over and over."""
+    positions, edit = np.arange(rows), np.zeros((2, 1), np.int64)
+    outputs = positions[-1:], positions[:0], np.array([alternatives])
+    runner.launch(Plan(positions * 0, positions, *outputs, edit))
+    runner.sample()
+    runner.collect()
 
+
+def _measure(runner: TargetExecutor | DraftExecutor) -> PassCost:
     def seconds(rows: int) -> float:
-        positions, started = np.arange(rows), time.perf_counter()
-        zeros, none = positions * 0, positions[:0]
-        runner.launch(Plan(zeros, positions, positions[-1:], none, zeros[:1], none.reshape(2, 0)))
-        runner.sample()
-        runner.collect()
+        started = time.perf_counter()
+        _trial_pass(runner, rows)
         return time.perf_counter() - started
 
     def least_seconds(rows: int) -> float:

@@ -83,15 +83,22 @@ def test_launching_ahead_changes_no_constrained_answer(workshop, model, count):
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 @pytest.mark.parametrize("speculate", ["off", 2])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (InvalidRequestError("Too complex."), "Too complex."),
+        (MemoryError(), "The generator failed."),
+    ],
+)
 def test_a_grammar_that_fails_ends_its_sequence_alone(
-    workshop, model, monkeypatch, asynchronous, speculate
+    workshop, model, monkeypatch, asynchronous, speculate, fault, message
 ):
     engine = workshop.engine(asynchronous, model=model, draft=model, speculate=speculate)
     requests = many(CONSTRAINED, 2)
     expected, accept = run(engine, requests), engine.accept
 
     def too_complex(_tokens):
-        raise InvalidRequestError("Too complex.")
+        raise fault
 
     def doomed(request):
         sequence = accept(request)
@@ -101,5 +108,5 @@ def test_a_grammar_that_fails_ends_its_sequence_alone(
 
     monkeypatch.setattr(engine, "accept", doomed)
     failed, other = run(engine, requests)
-    assert (failed.error.message, failed.ids) == ("Too complex.", expected[0].ids[:1])
+    assert (failed.error.message, failed.ids) == (message, expected[0].ids[:1])
     assert other.bits == expected[1].bits

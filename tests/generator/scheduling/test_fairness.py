@@ -5,7 +5,9 @@ from collections import Counter
 
 import pytest
 
-from lockstep_generator.scheduling.sequence import State
+from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.request import Request
+from lockstep_generator.scheduling.sequence import Sequence, State
 from tests.support.scheduling import add, scheduler, spans, step
 
 
@@ -80,6 +82,45 @@ def test_requests_that_wait_for_a_shared_prefix_do_not_hold_up_another():
         add(s, 120, request_id=str(name))
     add(s, 5, first_id=5000, request_id="other")
     assert tokens_by_request(s) == {"0": 27, "other": 5}
+
+
+LONG = Limits(10**5, (2,), 2**15, 20, 16)
+
+
+def long_sequence(s, name, first_id, length=17_000):
+    s.add(Sequence(Request((first_id, *[5] * length), request_id=name), LONG))
+
+
+def test_nor_do_those_that_wait_for_a_long_one():
+    s = scheduler(pages=8192, slots=16, limits=LONG)
+    for name in range(8):
+        long_sequence(s, str(name), 7)
+    for _ in range(5):
+        step(s)
+    long_sequence(s, "other", 8, length=1000)
+    assert tokens_by_request(s) == {"0": 128, "other": 128}
+
+
+def test_nor_do_long_sequences_that_wait_for_pages():
+    s = scheduler(pages=5500, slots=256, step_tokens=2**15, limits=LONG)
+    for index in range(10):
+        long_sequence(s, str(index % 5), 10 + index)
+    for _ in range(6):
+        step(s)
+    assert (len(s.running), len(s.waiting)) == (5, 5)
+    long_sequence(s, "other", 8, length=1000)
+    assert tokens_by_request(s)["other"] == 1001
+
+
+def test_a_request_never_takes_a_slot_from_itself():
+    s = scheduler(slots=8)
+    request(s, "large", 20, priority=5)
+    step(s)
+    for name in range(60):
+        request(s, str(name), 1, max_tokens=1)
+        before = s.preemptions
+        others = len(tokens_by_request(s).keys() - {"large"})
+        assert s.preemptions - before <= others
 
 
 def test_a_lower_priority_starts_sooner():
