@@ -9,11 +9,12 @@ from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.end_tokens import end_token_ids
 from lockstep_generator.models.families import FAMILIES, Family
 from lockstep_generator.models.files import read_json
+from lockstep_generator.models.formats.schemes import read_scheme
 
 # In any family, these must be absent, null or false.
 _REFUSED = (
-    "quantization_config",
     "quantization",
+    "compression_config",
     "num_experts",
     "num_local_experts",
     "mlp_bias",
@@ -39,6 +40,7 @@ def read_config(name: str, folder: Path) -> ModelConfig:
         family = _family(name, stored)
         for part in (stored, stored.get("text_config") or {}):
             _refuse_options(name, part, family)
+        read_scheme(name, stored)  # To refuse it before its weights are downloaded.
         return _describe(stored, family, folder)
     except StartupError:
         raise

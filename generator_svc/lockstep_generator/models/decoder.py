@@ -46,6 +46,7 @@ class Decoder:
         self._layers = [self._load_layer(index, context) for index in range(len(config.layers))]
         self._final_norm = context.read_norm(config.layout.final_norm)
         self._residual, self._normed = context.residual, context.normed
+        self.encodings = frozenset(weights.encodings)  # Of its quantized matrices.
 
     def allocate(self, *, pages: int, max_rows: int, max_length: int) -> "Instance":
         tables = [rotary_table(each, max_length) for each in self.config.rotary_frequencies]
@@ -79,8 +80,7 @@ class Decoder:
 
     def _load_layer(self, index: int, model: BlockContext) -> _Layer:
         layer, layout = self.config.layers[index], self.config.layout
-        prefix = f"{model.weights.prefix}{layout.layers}.{index}."
-        weights = WeightReader(self.kernels, model.weights.checkpoint, prefix, layout.transposed)
+        weights = model.weights.within(f"{layout.layers}.{index}.", layout.transposed)
         for key, width in vectors_hashed_first(layer, self.config.hidden_size):
             weights.read_ahead(key, width)
         context = replace(model, weights=weights, layer_index=index)

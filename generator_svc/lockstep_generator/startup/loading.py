@@ -14,15 +14,17 @@ from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.grammars.compiler import llguidance_version
 from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.config import read_config
 from lockstep_generator.models.decoder import Decoder, cache_bytes_a_token
 from lockstep_generator.models.description import ModelConfig
-from lockstep_generator.models.formats.int8 import Int8Checkpoint
+from lockstep_generator.models.formats.quantizing import QuantizingCheckpoint
 from lockstep_generator.models.formats.safetensors import (
     SafetensorsCheckpoint,
     preferred_file,
     weight_files,
 )
+from lockstep_generator.models.formats.stored import StoredCheckpoint
 from lockstep_generator.models.identity import identity
 from lockstep_generator.startup.capacity import Capacity, plan_capacity
 
@@ -40,6 +42,7 @@ class Models:
     fingerprint: str
     vocabulary_hash: str
     tokenizer_json: str | None = None  # For grammars.
+    encodings: frozenset[Encoding] = frozenset()  # Of the target's quantized matrices.
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class _Source:
         folder = fetch(name, revision)
         return cls(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
 
-    def checkpoint(self, dtype: str) -> SafetensorsCheckpoint:
+    def checkpoint(self, dtype: str) -> StoredCheckpoint:
+        """The one place that picks a format."""
         # In two steps, since shards count only where the preferred file is their index, or absent.
         self._download([preferred_file(self.folder)])
         self._download(weight_files(self.folder))
@@ -81,13 +85,13 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
             )
 
     weights = draft_weights = target.checkpoint(settings.dtype)
-    weight_bytes = weights.parameters * weights.dtype.itemsize
+    weight_bytes = weights.weight_bytes
     token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
     if draft:
-        # A model that drafts for itself shares its weights, unquantized, so it never guesses wrong.
+        # A model that drafts for itself shares the target's weights, so it never guesses wrong.
         if not draft.folder.samefile(target.folder):
-            draft_weights = draft.checkpoint(settings.dtype)
-            weight_bytes += draft_weights.parameters * draft_weights.dtype.itemsize
+            draft_weights = _draft_weights(draft, settings, kernels)
+            weight_bytes += draft_weights.weight_bytes
         token_bytes += cache_bytes_a_token(kernels, draft.config, draft_weights.dtype)
     # Each runner, even of shared weights, has a buffer of float32 logits.
     weight_bytes += 4 * kernels.logit_rows * target.config.vocab_size * (2 if draft else 1)
@@ -96,26 +100,30 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
         settings, context, free, weight_bytes, token_bytes, kernels.cache_share
     )
 
-    decoder = _load(kernels, target.config, weights, int8=False)
+    decoder = _load(kernels, target.config, weights)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
-        drafter = _load(kernels, draft.config, draft_weights, int8=kernels.quantizes_drafts)
+        drafter = _load(kernels, draft.config, draft_weights)
     named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
-    return Models(
-        decoder, drafter, capacity, named, target.vocabulary_hash, target.tokenizer_json()
-    )
+    vocabulary = target.vocabulary_hash, target.tokenizer_json()
+    return Models(decoder, drafter, capacity, named, *vocabulary, decoder.encodings)
 
 
-def _load(
-    kernels: Kernels, config: ModelConfig, weights: SafetensorsCheckpoint, int8: bool
-) -> Decoder:
+def _draft_weights(draft: _Source, settings: Settings, kernels: Kernels) -> StoredCheckpoint:
+    weights = draft.checkpoint(settings.dtype)
+    if weights.quantization is None and kernels.quantizes_drafts:
+        return QuantizingCheckpoint(weights, draft.config, 8, settings.threads)
+    return weights
+
+
+def _load(kernels: Kernels, config: ModelConfig, weights: StoredCheckpoint) -> Decoder:
     logger.info("loading %s (%.0f million parameters)", weights.name, weights.parameters / 1e6)
     shown = logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()
     with tqdm(
         total=weights.parameters, unit="", unit_scale=True, leave=False, disable=not shown
     ) as bar:
         weights.on_read = bar.update
-        return Decoder(kernels, config, Int8Checkpoint(weights) if int8 else weights)
+        return Decoder(kernels, config, weights)
 
 
 def fingerprint(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, digest: str) -> str:

@@ -25,7 +25,7 @@ GEMMA = CONFIGS["gemma3"]["text_config"]
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
         ("qwen3", {"layer_types": ["sliding_attention"] * 2}, "sliding_window of None"),
-        ("qwen3", {"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, "quant_method"),
         ("phi3", {"rope_scaling": {"type": "longrope"} | LONG}, "longrope rope scaling"),
         ("phi3", {"rope_scaling": {"type": "su"} | LONG}, "longrope rope scaling"),
         ("phi3", {"rope_scaling": {"type": "yarn"} | LONG}, "longrope rope scaling"),

@@ -67,8 +67,8 @@ class Attention(Mixer[AttentionState]):
             both = [context.read_norm(name, config.head_dim).weight for name in config.head_norms]
             self._head_norms = HeadNorms(torch.stack(both), context.norm.epsilon)
         self._connection = ResidualConnection(context, config.norm, config.post_norm)
-        self._qkv = weights.linear(config.qkv, [queries, keys, keys], hidden, config.qkv_bias)
-        self._out = weights.linear([config.out], [hidden], queries, config.out_bias)
+        self._qkv = weights.fused_linear(config.qkv, [queries, keys, keys], hidden, config.qkv_bias)
+        self._out = weights.linear(config.out, hidden, queries, config.out_bias)
 
         self._projected = Buffer("qkv", queries + 2 * keys, context.dtype)
         self.mixed = Buffer("attended", queries, context.dtype)
@@ -81,7 +81,7 @@ class Attention(Mixer[AttentionState]):
 
     def mix(self, state: AttentionState, slots: Slots, rows: Rows, work: Workspace) -> None:
         qkv, out = work[self._projected], work[self.mixed]
-        self._kernels.linear(self._connection.read(work), self._qkv, qkv)
+        self._qkv.write(self._connection.read(work), qkv)
         options = self._config.window, self._scale, self._head_norms
         self._kernels.attention(qkv, state.rotary, state.cache, slots, rows, out, *options)
 

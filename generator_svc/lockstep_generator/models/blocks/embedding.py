@@ -31,8 +31,7 @@ class Embedding:
         # Either name may be the one that was saved. A head that was trained apart is kept apart.
         if config.tied and not checkpoint.differ(*keys):
             keys = [first_stored(checkpoint, keys)]
-        shape = vocab_size, context.hidden_size
-        tables = [self._kernels.pack(checkpoint.matrix(key, *shape)) for key in keys]
+        tables = [weights.table(key, vocab_size, context.hidden_size) for key in keys]
         self._tokens, self._head = tables[0], tables[-1]
 
         self._positions = None

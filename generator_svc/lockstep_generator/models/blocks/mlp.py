@@ -36,10 +36,9 @@ class Mlp(FeedForward):
         if config.gated:
             self._up = weights.gated_linear(config.gate_up, inner, hidden, config.activation)
         else:
-            self._up = weights.linear(
-                config.gate_up, [inner], hidden, config.bias, config.activation
-            )
-        self._down = weights.linear([config.down], [hidden], inner, config.bias)
+            (name,) = config.gate_up
+            self._up = weights.linear(name, inner, hidden, config.bias, config.activation)
+        self._down = weights.linear(config.down, hidden, inner, config.bias)
 
         self._activated = Buffer("activated", inner, context.dtype)
         self.buffers = (*self._connection.buffers, self._activated)
