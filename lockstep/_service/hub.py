@@ -1,10 +1,11 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
 import functools
+import glob
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tokenizers import Tokenizer
 
+from lockstep._service.gguf.naming import choose_file, splits_of
 from lockstep._service.startup import StartupError
 
 logger = logging.getLogger(__name__)
@@ -56,15 +58,74 @@ def fetch(model: str, revision: str | None, files: Sequence[str] = DESCRIPTION_F
     return _download(model, snapshot.name, [*files, "config.json"])
 
 
+def fetch_gguf(model: str, revision: str | None) -> Path | None:
+    """The first file of FILE.gguf or REPO:Q4_K_M, with its splits beside it. None for other names.
+
+    As with `fetch`, all come from one commit.
+    """
+    if path := _local_path(model):
+        return path if path.is_file() else None
+    repository, tag = _without_tag(model)
+    if not tag:
+        return None
+    if folder := _local_folder(repository):
+        return folder / choose_file(repository, tag, _files_in(folder))
+    snapshot = _description(repository, revision)
+    name = choose_file(repository, tag, _listing(repository, snapshot))
+    if not all((snapshot / it).is_file() for it in splits_of(name)):
+        _download(repository, snapshot.name, [glob.escape(it) for it in splits_of(name)])
+    if not (snapshot / name).is_file():
+        raise StartupError(f"The file {name} of {repository!r} could not be downloaded.")
+    return snapshot / name
+
+
 def pinned_revision(model: str, revision: str | None) -> str | None:
-    """The commit that `fetch` reads, for another process to read too. A folder has none."""
-    return None if _local_folder(model) else _description(model, revision).name
+    """The commit that is fetched, for another process to read too. Local files have none."""
+    if _local_path(model):
+        return None
+    repository, _ = _without_tag(model)
+    return None if _local_folder(repository) else _description(repository, revision).name
+
+
+def _without_tag(model: str) -> tuple[str, str]:
+    """REPO and TAG of REPO:TAG, for what is not a local file. No name on the hub has a colon."""
+    repository, _, tag = model.rpartition(":")
+    if repository and tag:
+        return repository, tag
+    if model.endswith(".gguf"):
+        raise StartupError(
+            f"There is no file {model!r}. One on Hugging Face is named as REPO:Q4_K_M or "
+            "REPO:FILE.gguf."
+        )
+    return model, ""
+
+
+def _files_in(folder: Path) -> list[str]:
+    return [it.relative_to(folder).as_posix() for it in folder.rglob("*.gguf") if it.is_file()]
+
+
+def _listing(repository: str, snapshot: Path) -> list[str]:
+    """The files of a snapshot's commit or, if the hub does not answer, those in the cache."""
+    cached = _files_in(snapshot)
+    seconds = _SECONDS_IF_CACHED if cached else _SECONDS
+    try:
+        info = HfApi().model_info(repository, revision=snapshot.name, timeout=seconds)
+    except Exception as error:  # The hub's client lets its transport's errors through.
+        if cached:
+            return cached
+        raise StartupError(f"The model {repository!r} {_problem(error, snapshot.name)}.") from error
+    return [it.rfilename for it in info.siblings or ()]
 
 
 def _local_folder(model: str) -> Path | None:
+    path = _local_path(model)
+    return path if path and path.is_dir() else None
+
+
+def _local_path(model: str) -> Path | None:
     with suppress(OSError, RuntimeError):  # A name too long for a file, or ~ of no user.
-        if (folder := Path(model).expanduser()).is_dir():
-            return folder
+        if (path := Path(model).expanduser()).exists():
+            return path
     return None
 
 
@@ -133,8 +194,11 @@ def vocabulary_hash(folder: Path) -> str:
         tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
     except Exception as error:  # tokenizers raises nothing narrower.
         raise StartupError(f"{path} cannot be read ({first_line(error)}).") from error
-    vocabulary = tokenizer.get_vocab(with_added_tokens=True)
-    return hashlib.sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:16]
+    return hash_of_ids(tokenizer.get_vocab(with_added_tokens=True))
+
+
+def hash_of_ids(ids: Mapping[str, int]) -> str:
+    return hashlib.sha256(json.dumps(ids, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def first_line(error: BaseException) -> str:

@@ -15,6 +15,7 @@ from typing import NoReturn
 from lockstep._curl import curl_line
 from lockstep._service import hub
 from lockstep._service.access import server_identity
+from lockstep._service.gguf.model import GgufModel
 from lockstep._service.serving import join_address
 from lockstep._service.startup import StartupError
 from lockstep.cli.children import Children
@@ -42,7 +43,7 @@ def serve(settings: Settings) -> None:
         server_identity(settings)
         services = plan_services(pin_commits(settings))
         services["generator"] = place_on_gpus(services["generator"])
-        folder = hub.fetch(settings.model, settings.revision)
+        model = _fetch(settings)
         (gateway,) = services["gateway"]
         print(
             f"gRPC: tokenizer on {gateway.tokenizer}, generator on {gateway.generator}", flush=True
@@ -51,7 +52,7 @@ def serve(settings: Settings) -> None:
         with Children(_EXIT_SECONDS) as children:
             start_all(children, parts, lambda: _health(settings) == 200)
             with suppress(_Signalled):
-                print(welcome(settings, folder), flush=True)
+                print(welcome(settings, model), flush=True)
                 # No drain lasts this long.
                 keep_running(children, parts, settings.hang_seconds + settings.drain_seconds)
             for part in parts:
@@ -87,12 +88,12 @@ def plan_services(settings: Settings) -> dict[str, list[Settings]]:
     return plan | {"gateway": [replace(settings, tokenizer=tokenizers, generator=generators)]}
 
 
-def welcome(settings: Settings, model_folder: Path) -> str:
-    """The URL, and a request to paste."""
+def welcome(settings: Settings, model: Path) -> str:
+    """The URL, and a request to paste. `model` is a folder or a GGUF file."""
     scheme = "https" if settings.tls_cert else "http"
     url = f"{scheme}://{join_address(_reachable_host(settings), settings.port)}"
     body: dict[str, object] = {"model": settings.served_model_name or settings.model}
-    if settings.chat_template or _has_chat_template(model_folder):
+    if settings.chat_template or _has_chat_template(model):
         path = "/v1/chat/completions"
         body["messages"] = [{"role": "user", "content": "Why is the sky blue?"}]
     else:
@@ -101,6 +102,12 @@ def welcome(settings: Settings, model_folder: Path) -> str:
     key = variable_name("api_key") if settings.api_key else None
     curl = curl_line(url + path, {**body, "max_tokens": 64}, key)
     return f"Lockstep is ready at {url}\n\nOpen that for the playground, or paste:\n\n  {curl}\n"
+
+
+def _fetch(settings: Settings) -> Path:
+    """What the tokenizer and the generator both read, so that only one process downloads it."""
+    file = hub.fetch_gguf(settings.model, settings.revision)
+    return file or hub.fetch(settings.model, settings.revision)
 
 
 def _raise_on_signals() -> None:
@@ -156,8 +163,10 @@ def _health(settings: Settings) -> int | None:
     return None
 
 
-def _has_chat_template(folder: Path) -> bool:
-    config = folder / "tokenizer_config.json"
-    return (folder / "chat_template.jinja").is_file() or (
+def _has_chat_template(model: Path) -> bool:
+    if model.is_file():
+        return bool(GgufModel(model).get("tokenizer.chat_template", ""))
+    config = model / "tokenizer_config.json"
+    return (model / "chat_template.jinja").is_file() or (
         config.is_file() and bool(json.loads(config.read_bytes()).get("chat_template"))
     )

@@ -12,8 +12,12 @@ _INFO = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?()")
 _FILE = re.compile(r"/([^/]+/[^/]+)/(resolve)/([^/]+)/(.+)")
 
 
-def _hash(text):
-    return hashlib.sha1(text.encode()).hexdigest()
+def _bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def _hash(content):
+    return hashlib.sha1(_bytes(content)).hexdigest()
 
 
 class MockHub(ThreadingHTTPServer):
@@ -27,7 +31,7 @@ class MockHub(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def push(self, model, files):
-        """Move the model's `main` to a new commit with these files' texts, and return that."""
+        """Move the model's `main` to a new commit with these texts or bytes, and return that."""
         commit = self.mains[model] = _hash(repr((model, files)))
         self.commits[commit] = files
         return commit
@@ -86,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(text.encode())
+            self.wfile.write(_bytes(text))
 
     def log_message(self, *_):
         pass

@@ -9,11 +9,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from lockstep._service import hub
+from lockstep._service.gguf.model import GgufModel
+from lockstep._service.gguf.tokenizer import build_tokenizer
+from lockstep._service.gguf.vocabulary import GgufVocabulary
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_tokenizer.chat import FIXED_NOW, ChatTemplate, ChatTemplates
@@ -38,26 +42,20 @@ class LoadedTokenizer:
     fingerprint: str
 
 
-def load_tokenizer(settings: Settings) -> LoadedTokenizer:
-    folder = hub.fetch(settings.model, settings.revision)
-    vocabulary_hash = hub.vocabulary_hash(folder)
-    if not vocabulary_hash:
-        raise StartupError(f"The model {settings.model!r} has no tokenizer.json.")
-    # Not `Tokenizer.from_file`: transformers amends some tokenizers as it loads them, and clients
-    # that send ids have made them with transformers.
-    try:
-        with _without_boms(folder) as readable:
-            loaded: Any = AutoTokenizer.from_pretrained(
-                readable, local_files_only=True, trust_remote_code=False
-            )
-        tokenizer = loaded.backend_tokenizer
-    except Exception as error:  # A wrong file fails in whatever way its reader does.
-        raise StartupError(
-            f"The tokenizer of {settings.model!r} cannot be loaded ({hub.first_line(error)})."
-        ) from error
+class _Stored(NamedTuple):
+    tokenizer: Tokenizer
+    chat_template: str | dict[str, str] | None
+    special_tokens: dict[str, str]
+    class_name: str
+    vocabulary_hash: str
 
-    sources = _template_sources(settings.chat_template, loaded.chat_template)
-    roles = {role: it for role, it in loaded.special_tokens_map.items() if isinstance(it, str)}
+
+def load_tokenizer(settings: Settings) -> LoadedTokenizer:
+    file = hub.fetch_gguf(settings.model, settings.revision)
+    stored = _from_gguf(file) if file else _from_folder(settings)
+    tokenizer, roles = stored.tokenizer, stored.special_tokens
+
+    sources = _template_sources(settings.chat_template, stored.chat_template)
     flags = [settings.trust_message_tokens, settings.tool_format]
     named = sources if "tool_use" in sources else sources.get("default")
     decisive = json.dumps([named, roles, *flags, FIXED_NOW, TEXT_VERSION], sort_keys=True)
@@ -79,10 +77,42 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
         templates=templates,
         template_source=sources.get("default"),
         special_tokens=roles,
-        class_name=type(loaded).__name__,
-        vocabulary_hash=vocabulary_hash,
+        class_name=stored.class_name,
+        vocabulary_hash=stored.vocabulary_hash,
         fingerprint=fingerprint,
     )
+
+
+def _from_gguf(file: Path) -> _Stored:
+    vocabulary = GgufVocabulary(GgufModel(file))
+    return _Stored(
+        tokenizer=build_tokenizer(vocabulary),
+        chat_template=vocabulary.chat_templates(),
+        special_tokens=vocabulary.special_tokens(),
+        class_name="GGUF",
+        vocabulary_hash=hub.hash_of_ids(vocabulary.ids),
+    )
+
+
+def _from_folder(settings: Settings) -> _Stored:
+    folder = hub.fetch(settings.model, settings.revision)
+    vocabulary_hash = hub.vocabulary_hash(folder)
+    if not vocabulary_hash:
+        raise StartupError(f"The model {settings.model!r} has no tokenizer.json.")
+    # Not `Tokenizer.from_file`: transformers amends some tokenizers as it loads them, and clients
+    # that send ids have made them with transformers.
+    try:
+        with _without_boms(folder) as readable:
+            loaded: Any = AutoTokenizer.from_pretrained(
+                readable, local_files_only=True, trust_remote_code=False
+            )
+        tokenizer = loaded.backend_tokenizer
+    except Exception as error:  # A wrong file fails in whatever way its reader does.
+        raise StartupError(
+            f"The tokenizer of {settings.model!r} cannot be loaded ({hub.first_line(error)})."
+        ) from error
+    roles = {role: it for role, it in loaded.special_tokens_map.items() if isinstance(it, str)}
+    return _Stored(tokenizer, loaded.chat_template, roles, type(loaded).__name__, vocabulary_hash)
 
 
 @contextmanager

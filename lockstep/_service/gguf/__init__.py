@@ -1,0 +1,1 @@
+"""What the services share of GGUF, llama.cpp's file format. Nothing here needs torch."""
