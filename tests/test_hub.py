@@ -124,6 +124,46 @@ def test_each_refusal_is_one_sentence(mock_hub):
     assert f"{MODEL!r} is gated" in refusal()
 
 
+def gguf_files(tag="Q4_K_M", revision=None):
+    """The texts of all that is now beside the file."""
+    file = hub.fetch_gguf(f"{MODEL}:{tag}", revision)
+    return [it.read_text() for it in sorted(file.parent.iterdir())]
+
+
+def test_a_tag_downloads_its_splits_and_no_other_file(mock_hub):
+    splits = {f"Q8_0/m[1]-Q8_0-0000{n}-of-00002.gguf": f"part {n}" for n in (1, 2)}
+    mock_hub.push(MODEL, {"m-Q4_K_M.gguf": "small", "m-F16.gguf": "large"} | splits)
+    assert gguf_files() == ["small"]
+    assert gguf_files("q8_0") == ["part 1", "part 2"]
+    with pytest.raises(StartupError, match=r"no GGUF file for 'Q5_0': it has .*m-F16\.gguf"):
+        gguf_files("Q5_0")
+    with pytest.raises(StartupError, match="'owner/other' is not a folder and was not found"):
+        hub.fetch_gguf("owner/other:Q8_0", None)
+
+
+def test_a_tag_stays_on_its_pinned_commit(mock_hub):
+    commit = mock_hub.push(MODEL, {"m-Q4_K_M.gguf": "old"})
+    assert hub.pinned_revision(f"{MODEL}:Q4_K_M", None) == commit
+    mock_hub.push(MODEL, {"renamed-Q4_K_M.gguf": "new"})
+    assert gguf_files() == ["old"]
+    restart()
+    assert (gguf_files(revision=commit), gguf_files()) == (["old"], ["new"])
+
+
+@pytest.mark.parametrize("failure", ["silence", 503, "offline"])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_the_cache_stands_in_for_a_tag(mock_hub, monkeypatch, failure, pinned):
+    commit = mock_hub.push(MODEL, {"m-Q4_K_M.gguf": "cached", "m-Q8_0.gguf": "not cached"})
+    gguf_files()
+    restart()
+    monkeypatch.setattr(hub, "_SECONDS_IF_CACHED", 0.1)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", failure == "offline")
+    mock_hub.failure = 503 if failure == "offline" else failure
+    assert gguf_files(revision=commit if pinned else None) == ["cached"]
+    with pytest.raises(StartupError, match=r"could not be downloaded|forbids a download"):
+        gguf_files("Q8_0")
+
+
 def test_the_vocabulary_hash_follows_the_ids_and_not_the_layout(tmp_path):
     assert hub.vocabulary_hash(tmp_path) == ""
     write_byte_level_tokenizer(tmp_path)

@@ -71,7 +71,7 @@ def fetch_gguf(model: str, revision: str | None) -> Path | None:
     if folder := _local_folder(repository):
         return folder / choose_file(repository, tag, _files_in(folder))
     snapshot = _description(repository, revision)
-    name = choose_file(repository, tag, _listing(repository, snapshot))
+    name = _chosen_on_hub(repository, tag, snapshot)
     if not all((snapshot / it).is_file() for it in splits_of(name)):
         _download(repository, snapshot.name, [glob.escape(it) for it in splits_of(name)])
     if not (snapshot / name).is_file():
@@ -104,17 +104,18 @@ def _files_in(folder: Path) -> list[str]:
     return [it.relative_to(folder).as_posix() for it in folder.rglob("*.gguf") if it.is_file()]
 
 
-def _listing(repository: str, snapshot: Path) -> list[str]:
-    """The files of a snapshot's commit or, if the hub does not answer, those in the cache."""
+def _chosen_on_hub(repository: str, tag: str, snapshot: Path) -> str:
+    """Among the files of a snapshot's commit or, if the hub does not answer, of the cache."""
     cached = _files_in(snapshot)
     seconds = _SECONDS_IF_CACHED if cached else _SECONDS
     try:
         info = HfApi().model_info(repository, revision=snapshot.name, timeout=seconds)
     except Exception as error:  # The hub's client lets its transport's errors through.
-        if cached:
-            return cached
-        raise StartupError(f"The model {repository!r} {_problem(error, snapshot.name)}.") from error
-    return [it.rfilename for it in info.siblings or ()]
+        with suppress(StartupError):
+            return choose_file(repository, tag, cached)
+        model = f"{repository}:{tag}"
+        raise StartupError(f"The model {model!r} {_problem(error, snapshot.name)}.") from error
+    return choose_file(repository, tag, [it.rfilename for it in info.siblings or ()])
 
 
 def _local_folder(model: str) -> Path | None:
