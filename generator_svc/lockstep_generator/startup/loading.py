@@ -5,11 +5,12 @@ import logging
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 import torch
 from tqdm import tqdm
 
-from lockstep._service.hub import fetch, vocabulary_hash
+from lockstep._service.hub import fetch, fetch_gguf, vocabulary_hash
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.grammars.compiler import llguidance_version
@@ -18,6 +19,7 @@ from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.config import read_config
 from lockstep_generator.models.decoder import Decoder, cache_bytes_a_token
 from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.formats.gguf.source import GgufSource
 from lockstep_generator.models.formats.quantizing import QuantizingCheckpoint
 from lockstep_generator.models.formats.safetensors import (
     SafetensorsCheckpoint,
@@ -46,38 +48,43 @@ class Models:
 
 
 @dataclass(frozen=True)
-class _Source:
+class _FolderSource:
     name: str
     revision: str | None
-    folder: Path
+    path: Path
     config: ModelConfig
     vocabulary_hash: str
 
-    @classmethod
-    def find(cls, name: str, revision: str | None) -> "_Source":
-        folder = fetch(name, revision)
-        return cls(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
-
     def checkpoint(self, dtype: str) -> StoredCheckpoint:
-        """The one place that picks a format."""
         # In two steps, since shards count only where the preferred file is their index, or absent.
-        self._download([preferred_file(self.folder)])
-        self._download(weight_files(self.folder))
-        return SafetensorsCheckpoint(self.name, self.folder, dtype)
+        self._download([preferred_file(self.path)])
+        self._download(weight_files(self.path))
+        return SafetensorsCheckpoint(self.name, self.path, dtype)
 
     def tokenizer_json(self) -> str | None:
-        path = self.folder / "tokenizer.json"
+        path = self.path / "tokenizer.json"
         return path.read_text("utf-8-sig") if self.vocabulary_hash else None
 
     def _download(self, files: list[str]) -> None:
-        if not all((self.folder / file).is_file() for file in files):
+        if not all((self.path / file).is_file() for file in files):
             fetch(self.name, self.revision, files)
 
 
+_Source: TypeAlias = _FolderSource | GgufSource
+
+
+def _find(name: str, revision: str | None) -> _Source:
+    """The one place that picks a format."""
+    if file := fetch_gguf(name, revision):
+        return GgufSource(name, file)
+    folder = fetch(name, revision)
+    return _FolderSource(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
+
+
 def load_models(settings: Settings, kernels: Kernels) -> Models:
-    target, draft = _Source.find(settings.model, settings.revision), None
+    target, draft = _find(settings.model, settings.revision), None
     if settings.draft and settings.speculate not in ("off", 0):
-        draft = _Source.find(settings.draft, settings.draft_revision)
+        draft = _find(settings.draft, settings.draft_revision)
         if draft.vocabulary_hash != target.vocabulary_hash:
             raise StartupError(
                 f"The draft {draft.name!r} has another tokenizer than {target.name!r}, so it "
@@ -89,7 +96,7 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
     token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
     if draft:
         # A model that drafts for itself shares the target's weights, so it never guesses wrong.
-        if not draft.folder.samefile(target.folder):
+        if not draft.path.samefile(target.path):
             draft_weights = _draft_weights(draft, settings, kernels)
             weight_bytes += draft_weights.weight_bytes
         token_bytes += cache_bytes_a_token(kernels, draft.config, draft_weights.dtype)

@@ -91,14 +91,18 @@ def test_a_quantized_file_agrees_with_transformers_on_its_values(workshop, tmp_p
     assert (scored(workshop.engine(model=file), prompt) - expected).abs().mean() < 0.06
 
 
-@pytest.mark.parametrize("draft", [0, 1], ids=["GGUF draft", "safetensors draft"])
-@pytest.mark.parametrize("target", [0, 1], ids=["GGUF target", "safetensors target"])
-def test_a_batch_and_a_draft_of_either_format_move_no_bit(workshop, twins, target, draft):
-    requests = random_requests(random.Random(target), 8)
-    alone = workshop.engine(model=twins[target], threads=1)
-    engine = workshop.engine(model=twins[target], draft=twins[draft], speculate=3)
+@pytest.mark.parametrize("model", [0, 1], ids=["GGUF target", "safetensors target"])
+def test_a_batch_and_a_draft_of_the_other_format_move_no_bit(workshop, twins, model):
+    requests = random_requests(random.Random(model), 8)
+    alone = workshop.engine(model=twins[model], threads=1)
+    engine = workshop.engine(model=twins[model], draft=twins[1 - model], speculate=3)
     expected = [run_one(alone, request).bits for request in requests]
     assert [answer.bits for answer in run(engine, requests)] == expected
+
+
+def test_a_file_that_drafts_for_itself_is_loaded_once(workshop):
+    models = workshop.models(model=LLAMA, draft=LLAMA, speculate=2)
+    assert models.draft is models.target
 
 
 def test_a_draft_of_another_vocabulary(workshop, tmp_path):
