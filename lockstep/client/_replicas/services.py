@@ -29,7 +29,7 @@ _MANY_ITEMS = 256
 @dataclass(frozen=True)
 class EncodedPrompt(Encoding):
     grammar: str
-    """For a chat: what binds the reply, where that involves calls or reasoning."""
+    """For a chat: the constraint on the reply, where that involves calls or reasoning."""
     reading: tokenizer_pb2.Reading | None
     """For a chat whose reply may hold those: how the tokenizer is to find them."""
 

@@ -1,4 +1,4 @@
-"""Refuses values that a protobuf field cannot hold. The services judge all the others."""
+"""Refuses values that a protobuf field cannot hold. The services check all the others."""
 
 import json
 import math

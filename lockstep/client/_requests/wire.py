@@ -39,11 +39,15 @@ def template(options: Options) -> Template:
     given = {name: _CHECKS[name](name, it) for name, it in options.items() if it is not None}
     given.setdefault("seed", secrets.randbits(_SEED_BITS))
     given.setdefault("request_id", secrets.token_hex(16))
-    binding = [it for it in ("response_format", "structured_outputs") if given.get(it) is not None]
-    if len(binding) > 1:
-        raise InvalidRequestError(f"{binding[1]} cannot go with {binding[0]}.", binding[1])
-    if binding:
-        given["constraint"] = given[binding[0]]
+    constraining = [
+        it for it in ("response_format", "structured_outputs") if given.get(it) is not None
+    ]
+    if len(constraining) > 1:
+        raise InvalidRequestError(
+            f"{constraining[1]} cannot go with {constraining[0]}.", constraining[1]
+        )
+    if constraining:
+        given["constraint"] = given[constraining[0]]
 
     def fields_of(message: type[ProtobufMessage]) -> dict[str, Any]:
         """An option goes to each message that has a field of its name."""
@@ -58,7 +62,7 @@ def template(options: Options) -> Template:
         given.get("n", 1),
         given.get("add_special_tokens"),
         given.get("timeout"),
-        binding[0] if binding else None,
+        constraining[0] if constraining else None,
     )
 
 
