@@ -92,6 +92,22 @@ def test_a_server_that_shuts_down_mid_answer(desktop_tab, server, generator, say
     page.until_in_sight(".note", ".retry")
 
 
+def test_an_answer_says_that_it_waits_for_a_lost_generator(
+    desktop_tab, server, stack, generator, says
+):
+    page = desktop_tab.open(server.start())
+    start_answer(page, generator, says)
+    stack.stop("generator")
+    try:
+        page.come_back()
+        page.until(lambda: page.text(".words").startswith("The server has stopped answering."))
+        generator.resume()
+    finally:
+        stack.start_generator()
+    page.settle()
+    assert (page.conversation, page.text(".words")) == (["Hi", "abcd"], "")
+
+
 def test_a_message_sent_while_the_server_is_down(tab, server, generator, says):
     says("Yes")
     page = tab.open(server.start())
