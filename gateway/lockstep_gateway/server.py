@@ -11,7 +11,7 @@ import uvicorn
 import uvloop
 
 from lockstep._service.access import server_identity
-from lockstep._service.garbage import calm_collector
+from lockstep._service.garbage import calm_collector, unmap_large_blocks
 from lockstep._service.serving import join_address
 from lockstep._service.signals import StopSignals
 from lockstep._service.startup import StartupError
@@ -79,6 +79,7 @@ def run(settings: Settings) -> None:
     """Serve until SIGINT or SIGTERM, then drain."""
     # While a thread reads a large body, the event loop waits this long each time it wants the GIL.
     sys.setswitchinterval(0.0005)
+    unmap_large_blocks()
     uvloop.run(_serve_until_signalled(settings))
 
 

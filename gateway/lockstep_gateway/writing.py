@@ -12,7 +12,7 @@ from typing import Any
 
 import orjson
 
-from lockstep.client import AsyncStream, Choice
+from lockstep.client import AsyncStream, Choice, Token
 from lockstep_gateway.replies import Json, Reply
 from lockstep_gateway.reply_size import ReplySize
 from lockstep_gateway.responses import EventWriter
@@ -20,8 +20,8 @@ from lockstep_gateway.responses import EventWriter
 Columns = dict[str, list[bytes]]
 """By field: pieces of JSON that join into the list's first items, without its brackets."""
 
-_TOKENS_A_PIECE = 256
-_LOGPROBS_A_PIECE = 256
+# A small request needs some thirty passes of the event loop, and each may hold one piece.
+_LOGPROBS_A_PIECE = 512
 
 
 class ReplyWriter:
@@ -59,8 +59,9 @@ class ReplyWriter:
                 unfinished[part.index] = choice, columns
                 if part.index == 0:  # A chat reply has the prompt's fields at its top.
                     first, top_columns = part, shared
-            if _count_logprobs(choice) >= _LOGPROBS_A_PIECE:
-                await self._encode_into(columns, Choice(choice.index, "", choice.tokens))
+            if len(choice.tokens) >= _tokens_a_piece(choice.tokens):
+                for some in _pieces(choice.tokens):
+                    await self._encode_into(columns, Choice(choice.index, "", some))
                 choice.tokens = []
             if choice.finish_reason:
                 finished[choice.index] = _spliced(self._reply.choice(choice), columns)
@@ -75,8 +76,7 @@ class ReplyWriter:
         prompt, tokens, part.prompt_tokens = part.index // self._n, part.prompt_tokens, []
         if prompt not in self._prompt_columns:
             columns = self._prompt_columns[prompt] = {}
-            for start in range(0, len(tokens), _TOKENS_A_PIECE):
-                some = tokens[start : start + _TOKENS_A_PIECE]
+            for some in _pieces(tokens):
                 # `prompt_ids` only marks a first part. The choice itself brings the real ones.
                 await self._encode_into(
                     columns, Choice(0, "", [], prompt_ids=[0], prompt_tokens=some)
@@ -97,8 +97,14 @@ class ReplyWriter:
         await asyncio.sleep(0)  # Other requests run between two pieces.
 
 
-def _count_logprobs(choice: Choice) -> int:
-    return len(choice.tokens) * (1 + len(choice.tokens[0].alternatives)) if choice.tokens else 0
+def _tokens_a_piece(tokens: list[Token]) -> int:
+    alternatives = len(tokens[-1].alternatives) if tokens else 0
+    return max(1, _LOGPROBS_A_PIECE // (1 + alternatives))
+
+
+def _pieces(tokens: list[Token]) -> Iterator[list[Token]]:
+    size = _tokens_a_piece(tokens)
+    return (tokens[start : start + size] for start in range(0, len(tokens), size))
 
 
 def _append(column: list[bytes], pieces: list[bytes]) -> None:

@@ -9,6 +9,8 @@ import time
 _BYTES_BETWEEN_SWEEPS = 2**22
 _RELEASE_SECONDS = 5
 _IDLE_SHARE = 0.25  # Of one core.
+_LARGE_BLOCK_BYTES = 2**21
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def calm_collector() -> None:
@@ -19,12 +21,13 @@ def calm_collector() -> None:
     threading.Thread(target=_release_regularly, name="memory", daemon=True).start()
 
 
-def release_memory(collect: bool) -> None:
-    """Hand freed memory back to the system. glibc would keep whatever lies below a live block."""
-    if collect:
-        gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def unmap_large_blocks() -> None:
+    """For a service that handles large texts in threads: free each such block at once.
+
+    Once glibc has seen a few, it keeps up to 64 MB for each thread, out of `malloc_trim`'s reach.
+    """
+    _call_glibc("mallopt", _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
 
 def _release_regularly() -> None:
@@ -32,7 +35,15 @@ def _release_regularly() -> None:
         before = time.process_time()
         time.sleep(_RELEASE_SECONDS)
         # A busy process collects by itself, and would feel the pause.
-        release_memory(collect=time.process_time() - before < _IDLE_SHARE * _RELEASE_SECONDS)
+        if time.process_time() - before < _IDLE_SHARE * _RELEASE_SECONDS:
+            gc.collect()
+        _call_glibc("malloc_trim", 0)  # Else it keeps whatever lies below a live block.
+
+
+def _call_glibc(name: str, *args: int) -> None:
+    """Does nothing with another C library."""
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*args)
 
 
 class Sweeper:

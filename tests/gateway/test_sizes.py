@@ -208,7 +208,6 @@ def test_a_reply_is_the_same_however_it_is_cut_into_pieces(gateway, monkeypatch,
     body |= {"return_token_ids": True, "return_speculation": True}
     replies = []
     for size in (10**6, 7):
-        monkeypatch.setattr(writing, "_TOKENS_A_PIECE", size)
         monkeypatch.setattr(writing, "_LOGPROBS_A_PIECE", size)
         replies.append(gateway.reply(path, **body) | {"id": "", "created": 0})
     assert replies[0] == replies[1]

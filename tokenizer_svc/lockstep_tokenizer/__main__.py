@@ -3,7 +3,7 @@
 import os
 import sys
 
-from lockstep._service.garbage import calm_collector
+from lockstep._service.garbage import calm_collector, unmap_large_blocks
 from lockstep._service.signals import exit_soon
 from lockstep._service.startup import run_command
 from lockstep.settings import Settings
@@ -17,6 +17,7 @@ def run(settings: Settings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     # While a worker thread is busy, the event loop waits this long each time it wants the GIL.
     sys.setswitchinterval(0.0005)
+    unmap_large_blocks()
 
     import uvloop
 
