@@ -41,10 +41,10 @@ def random_settings(rng, drafts):
     }
 
 
-def check_mix(workshop, drafts, alone, seed, toy):
+def check_mix(workshop, drafts, alone, seed, toy, **fixed):
     """Two rounds on one engine, so that the second finds the cache warm."""
     rng = random.Random(seed)
-    settings = random_settings(rng, drafts)
+    settings = random_settings(rng, drafts) | fixed
     engine, requests = workshop.engine(**settings), some_requests(rng, 10, toy, longest_output=42)
     expected = [alone(request).bits for request in requests]
     requests = [
@@ -77,12 +77,13 @@ def test_any_mix_in_any_configuration(workshop, drafts, alone, first_seed, toy):
         assert sum(counts[event] for counts in seen) > 10, f"these mixes hardly test {event}"
 
 
-def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(
-    workshop, drafts, alone, monkeypatch, toy
-):
+def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(workshop, drafts, monkeypatch, toy):
     """Split-K for small batches, as fast libraries do: as right as before, but in another order."""
     backend = type(workshop.models().target.kernels)
-    linear = backend.linear
+    # A GPU rounds activations to the model's dtype, and 16 bits would hide most such differences.
+    wide = {"dtype": "float32", "no_prefix_cache": True}
+    request = Request(random_ids(random.Random(0), 3), max_tokens=2 if toy else 5)
+    linear, sound = backend.linear, run_one(workshop.engine(**wide), request)
 
     def split_k(self, x, matrix: Matrix, out, *, add=False):
         if not add or len(x) > 4:
@@ -95,15 +96,14 @@ def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(
 
     monkeypatch.setattr(backend, "linear", split_k)
     monkeypatch.setattr(backend, "capture", lambda _self, run: run)
-    engine = workshop.engine(threads=1, no_prefix_cache=True)
-    request = Request(random_ids(random.Random(0), 3), max_tokens=5)
-    broken, sound = (
-        torch.tensor([t.logprob for t in it.tokens])
-        for it in (run_one(engine, request), alone(request))
+    engine = workshop.engine(threads=1, **wide)
+    broken, expected = (
+        torch.tensor([t.logprob for t in it.tokens]) for it in (run_one(engine, request), sound)
     )
-    torch.testing.assert_close(broken, sound, atol=0.01, rtol=0)
+    torch.testing.assert_close(broken, expected, atol=0.01, rtol=0)
+    fixed = wide | ({"max_num_batched_tokens": 4, "speculate": "off"} if toy else {})
     with pytest.raises(AssertionError, match="the bits differ"):
-        check_mix(workshop, drafts, lambda request: run_one(engine, request), 1, toy)
+        check_mix(workshop, drafts, lambda request: run_one(engine, request), 1, toy, **fixed)
 
 
 def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(workshop, drafts, toy):
