@@ -22,7 +22,7 @@ from lockstep_tokenizer.special_text import SpecialText
 from lockstep_tokenizer.vocabulary import Vocabulary
 
 # Raise it with any change to the prompts, grammars or text that this service makes.
-TEXT_VERSION = 1
+TEXT_VERSION = 2
 
 
 @dataclass(frozen=True)
