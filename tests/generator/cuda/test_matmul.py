@@ -44,7 +44,8 @@ def test_deep_aligned_sums_refill_every_stage(
         for rows, scale in ((264, 1), (outputs, inputs**-0.5), (outputs, inputs**-0.5))
     )
     matrix = kernels.pack(Dense(weight), gate=Dense(gate) if gated else None)
-    assert tiles.parts_of(matrix.data) == parts
+    operands = tiles.operands_of(matrix, dtype)
+    assert tiles.parts_of(operands) == parts
 
     def product(rows):
         out = call.blank(kernels, len(x[rows]), outputs, torch.float32)
@@ -57,8 +58,8 @@ def test_deep_aligned_sums_refill_every_stage(
     # One step of inputs lost or repeated is off by 0.1. Tensor cores truncate, and drift by 1e-5.
     torch.testing.assert_close(whole.double(), expected, atol=1e-3, rtol=1e-3)
     for count in ONE_OF_EACH_TILE if on_gpu else (1, 33, 65):
-        tile = tiles.choose_tile(matrix.data, count, kernels._device.shared_memory)
-        assert inputs // parts // tiles.step_of(matrix.data) > 4 * tile.stages
+        tile = tiles.choose_tile(operands, count, kernels._device.shared_memory)
+        assert inputs // parts // operands.step > 4 * tile.stages
         rows = slice(7, 7 + count)
         for out in unsettled(lambda rows=rows: product(rows)):
             assert_same_bits(out, whole[rows])

@@ -12,9 +12,9 @@ from torch import Tensor
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cuda import (
     attention,
-    matmul,
     packing,
     processing,
+    quantized,
     rowwise,
     sampling,
     scoring,
@@ -24,6 +24,7 @@ from lockstep_generator.kernels.cuda import (
 )
 from lockstep_generator.kernels.cuda.cache import rotate_and_store
 from lockstep_generator.kernels.cuda.device import Device
+from lockstep_generator.kernels.cuda.linear import Linear
 from lockstep_generator.kernels.interface import (
     Activation,
     HeadNorms,
@@ -55,10 +56,10 @@ class CudaKernels(Kernels):
         self.name = f"cuda-{_NUMERICS_VERSION}-{device.architecture}-triton{triton.__version__}"
         # Graphs hold their addresses, so they never grow. No call reads what another left there.
         self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device=self.device)
-        self._partial_sums = self._scratch.view(torch.float32)
         # For `last_to_arrive`: one for each panel of a matmul, or for each row of logits.
         counters = max(tiles.ENOUGH_PROGRAMS, self.logit_rows)
         self._arrivals = torch.zeros(counters, dtype=torch.int32, device=self.device)
+        self._linear = Linear(device, self._scratch, self._arrivals)
         # Every layer of a pass asks for the same views, and a pass with no graph pays for them.
         self._attention_scratch = functools.lru_cache(maxsize=2)(
             functools.partial(split_kv.allocate, self._scratch)
@@ -99,12 +100,14 @@ class CudaKernels(Kernels):
         scale: float = 1.0,
         learned: Tensor | None = None,
     ) -> None:
+        weights, stride, tables, layout = packing.arguments(table)
         self._launch(
-            rowwise.embed,
+            quantized.embed_quantized if layout else rowwise.embed,
             (len(rows),),
             *(*_strided(slots.tokens), rows.slots, rows.positions),
-            *(*_strided(table.data), table.outputs, table.inputs),
+            *(weights, stride, table.outputs, table.inputs),
             *(None if scale == 1 else float(scale), learned, *_strided(out)),
+            *((tables, table.order, layout) if layout else ()),
             **_whole_row(table.inputs),
         )
 
@@ -123,27 +126,7 @@ class CudaKernels(Kernels):
         self._norm(x, weight, bias, epsilon, out, add=False)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        (rows, outputs), weights = out.shape, matrix.data
-        tile = tiles.choose_tile(weights, rows, self._device.shared_memory)
-        parts, step = tiles.parts_of(weights), tiles.step_of(weights)
-        part_depth = _round_up(-(-matrix.inputs // parts), step)
-        panels = -(-outputs * (1 + matrix.gated) // tile.outputs)
-        self._launch(
-            matmul.linear,
-            (-(-rows // tile.rows), panels, parts if tile.spread else 1),
-            *(*_strided(x), rows, matrix.inputs, *_strided(weights), parts, part_depth),
-            *(*_strided(out), outputs, matrix.bias, self._partial_sums, self._arrivals),
-            OUTPUTS=tile.outputs,
-            ROWS=tile.rows,
-            STEP=step,
-            RAGGED=matrix.inputs % step != 0,
-            SPREAD=tile.spread,
-            GATED=matrix.gated,
-            ACTIVATION=matrix.activation,
-            ADD=add,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        self._linear(x, matrix, out, add)
 
     def attention(
         self,

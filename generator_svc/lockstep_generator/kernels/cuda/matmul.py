@@ -10,6 +10,7 @@ import math
 import triton
 import triton.language as tl
 
+from lockstep_generator.kernels.cuda import quantized
 from lockstep_generator.kernels.cuda.language import (
     Block,
     Pointer,
@@ -17,13 +18,14 @@ from lockstep_generator.kernels.cuda.language import (
     last_to_arrive,
     load_from_l2,
 )
+from lockstep_generator.kernels.cuda.quantized_layout import Tables
 
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 
 
 @triton.jit
-def _multiply(
+def _multiply_dense(
     weights: Block,  # [OUTPUTS, 1] pointers
     x: Block,  # [1, ROWS] pointers
     live: Block,
@@ -32,7 +34,6 @@ def _multiply(
     STEP: tl.constexpr,
     RAGGED: tl.constexpr,
 ) -> Block:
-    """One part of each sum, [OUTPUTS, ROWS]."""
     sums = tl.zeros((weights.shape[0], x.shape[1]), tl.float32)
     k = tl.arange(0, STEP)
     weights += start + k[None, :]
@@ -45,6 +46,26 @@ def _multiply(
         sums = tl.dot(tl.load(weights), columns, sums, input_precision="ieee")
         weights += STEP
         x += STEP
+    return sums
+
+
+@triton.jit
+def _multiply(
+    weights: Block,
+    x: Block,
+    live: Block,
+    start: Scalar,
+    end: Scalar,
+    STEP: tl.constexpr,
+    RAGGED: tl.constexpr,
+    LAYOUT: tl.constexpr,
+) -> Block:
+    """One part of each sum, [OUTPUTS, ROWS]."""
+    if LAYOUT is None:
+        sums = _multiply_dense(weights, x, live, start, end, STEP, RAGGED)
+    else:
+        data, tables, height, output = weights
+        sums = quantized.multiply(data, tables, height, output, x, live, start, end, RAGGED, LAYOUT)
     return sums
 
 
@@ -93,7 +114,8 @@ def linear(
     rows: Scalar,
     inputs: Scalar,
     weights: Pointer,  # With a gate, each gate's row is followed by its partner's.
-    weights_stride: Scalar,
+    weights_stride: Scalar,  # If they are quantized, their height.
+    tables: Tables,  # If they are quantized, else None. So is LAYOUT.
     parts: Scalar,
     part_depth: Scalar,
     out: Pointer,
@@ -110,13 +132,17 @@ def linear(
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
+    LAYOUT: tl.constexpr,
 ) -> None:
     """The grid is [tiles of rows, panels of outputs], or if spread [1, panels, parts]."""
     panel = tl.program_id(1)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     live = row < rows
     output = panel * OUTPUTS + tl.arange(0, OUTPUTS)
-    weight_rows = weights + output.to(tl.int64)[:, None] * weights_stride
+    if LAYOUT is None:
+        panel_weights = weights + output.to(tl.int64)[:, None] * weights_stride
+    else:
+        panel_weights = weights, tables, weights_stride, output[:, None]
     x_rows = x + row.to(tl.int64)[None, :] * x_stride
     out_rows = out + row.to(tl.int64)[:, None] * out_stride
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
@@ -124,7 +150,7 @@ def linear(
     if SPREAD:
         start = tl.program_id(2) * part_depth
         end = tl.minimum(start + part_depth, inputs)
-        sums = _multiply(weight_rows, x_rows, live[None, :], start, end, STEP, RAGGED)
+        sums = _multiply(panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT)
         places = partials + panel * parts * ROWS * OUTPUTS
         places += row[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         tl.store(places + tl.program_id(2) * ROWS * OUTPUTS, sums, mask=live[None, :])
@@ -136,5 +162,7 @@ def linear(
         for part in range(parts):
             start = part * part_depth
             end = tl.minimum(start + part_depth, inputs)
-            total += _multiply(weight_rows, x_rows, live[None, :], start, end, STEP, RAGGED)
+            total += _multiply(
+                panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT
+            )
         _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)

@@ -2,14 +2,19 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
+
+from lockstep_generator.kernels.cuda import quantized_layout
+from lockstep_generator.kernels.interface import Matrix
 
 # A packed weight is padded to multiples of these, so that it is read with no mask.
 OUTPUTS_MULTIPLE, INPUTS_MULTIPLE = 128, 64
 ENOUGH_PROGRAMS = 128  # About one for each SM of the largest chips, to use all their bandwidth.
 _SHALLOWEST_PART = 256
+_STEP_BYTES = 128  # Of each row of dense weights.
 _RESERVED_BYTES = 1024  # Of an SM's shared memory, what CUDA keeps for each program.
 _FEWEST_STAGES = 3  # With fewer, a load no longer overlaps a whole step's product.
+_MOST_STAGES = 8  # An SM tracks 63 groups of copies, and a quantized stage takes about 8.
 
 
 class Tile(NamedTuple):
@@ -18,6 +23,17 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     spread: bool = False  # Split-K: whether each part of a sum has a program of its own.
+
+
+class Operands(NamedTuple):
+    """What a matmul is cut up by, besides its rows."""
+
+    outputs: int  # Padded, as are the inputs.
+    inputs: int
+    step: int  # How many inputs a program multiplies at a time.
+    itemsize: int  # Of the activations.
+    weight_bytes: int  # What one output's weights take in a stage of the pipeline.
+    quantized: bool = False
 
 
 class AttentionTile(NamedTuple):
@@ -44,34 +60,46 @@ _IN_PARTS = {
     256: Tile(64, 128, 4, 4),
     None: Tile(128, 128, 8, 4),
 }
+_MOST_SHARED_ROWS = 128  # A wider tile's registers leave no room on its SM for another.
 _MOST_FLOAT32_ROWS = 32  # It uses no tensor cores, so larger tiles only spill registers.
 
 
-def parts_of(weights: Tensor) -> int:
+def operands_of(matrix: Matrix, activations: torch.dtype) -> Operands:
+    itemsize = activations.itemsize
+    if matrix.encoding is None:
+        outputs, inputs = matrix.data.shape
+        return Operands(outputs, inputs, _STEP_BYTES // itemsize, itemsize, _STEP_BYTES)
+    step, layout = quantized_layout.STEP, quantized_layout.layout_of(matrix.encoding, matrix.inputs)
+    inputs = matrix.inputs + -matrix.inputs % step
+    return Operands(matrix.data.shape[1], inputs, step, itemsize, layout.step_bytes, quantized=True)
+
+
+def parts_of(operands: Operands) -> int:
     """Into how many parts each sum is cut, so that even one row keeps the whole chip busy."""
-    outputs, inputs = weights.shape
+    outputs, inputs = operands.outputs, operands.inputs
     return max(1, min(-(-ENOUGH_PROGRAMS // (outputs // 64)), inputs // _SHALLOWEST_PART))
 
 
-def step_of(weights: Tensor) -> int:
-    """How many inputs a program multiplies at a time: 128 bytes of each row."""
-    return 128 // weights.element_size()
-
-
-def choose_tile(weights: Tensor, rows: int, shared_memory: int) -> Tile:
-    tiles = _IN_ONE_PART if parts_of(weights) == 1 else _IN_PARTS
-    if weights.element_size() == 4 and rows > _MOST_FLOAT32_ROWS:
+def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool = False) -> Tile:
+    tiles = _IN_ONE_PART if parts_of(operands) == 1 else _IN_PARTS
+    if operands.itemsize == 4 and rows > _MOST_FLOAT32_ROWS:
         tile = tiles[_MOST_FLOAT32_ROWS]._replace(spread=False)
     else:
         tile = next(tile for most, tile in tiles.items() if most is None or rows <= most)
-    stage_bytes = (tile.outputs + tile.rows) * step_of(weights) * weights.element_size()
-    stages = min(tile.stages, shared_memory // stage_bytes)
+    if operands.quantized and not hopper:
+        # There the warps divide a wide tile by rows, so each widens every weight, and spills.
+        tile = tile._replace(rows=min(tile.rows, tile.outputs))
+    stage_bytes = tile.outputs * operands.weight_bytes
+    stage_bytes += tile.rows * operands.step * operands.itemsize
+    # Quantized weights take more stages, to have as many bytes in flight.
+    wanted = tile.stages * (tile.outputs + tile.rows) * _STEP_BYTES // stage_bytes
+    stages = min(wanted, _MOST_STAGES, shared_memory // stage_bytes)
 
     # A few programs left over for a second wave would have too few loads in flight to use the
     # chip. So give up stages if that lets all the programs be resident at once.
-    programs = len(weights) // tile.outputs * (parts_of(weights) if tile.spread else 1)
+    programs = operands.outputs // tile.outputs * (parts_of(operands) if tile.spread else 1)
     share = (shared_memory + _RESERVED_BYTES) // -(-programs // ENOUGH_PROGRAMS) - _RESERVED_BYTES
-    if _FEWEST_STAGES <= share // stage_bytes < stages:
+    if tile.rows <= _MOST_SHARED_ROWS and _FEWEST_STAGES <= share // stage_bytes < stages:
         stages = share // stage_bytes
     return tile._replace(stages=stages)
 
