@@ -12,11 +12,12 @@ from importlib.util import find_spec
 
 from benchmarks.cuda.decoding import Times, print_bandwidth, time_engine
 from benchmarks.cuda.engines import Job, Lockstep, LockstepWithDraft, Transformers, Vllm
-from benchmarks.cuda.matmul import compare_matmuls
+from benchmarks.cuda.matmul import compare_matmuls, compare_quantized
 from benchmarks.cuda.rig import Rig
 from benchmarks.cuda.workloads import Workload, workloads
 from benchmarks.shapes import SHAPES
 from lockstep._service.startup import StartupError
+from tests.support.quantized import FORMS
 
 
 def parse_options() -> argparse.Namespace:
@@ -28,6 +29,8 @@ def parse_options() -> argparse.Namespace:
     add("--device", default="cuda")
     add("--dtype", choices=["bfloat16", "float16"], default="bfloat16")
     add("--rows", nargs="+", type=int, default=[1, 4, 16, 64, 128, 256, 1024, 4096])
+    add("--forms", nargs="+", choices=FORMS, default=list(FORMS), help="of quantized weights")
+    add("--quantized-rows", nargs="+", type=int, default=[1, 64, 1024])
     add("--batches", nargs="+", type=int, default=[1, 64, 256])
     add("--prompt", type=int, default=128, help="tokens in each prompt")
     add("--context", type=int, default=32768, help="tokens in the one long prompt")
@@ -35,7 +38,7 @@ def parse_options() -> argparse.Namespace:
     add("--repeats", type=int, default=3)
     options = parser.parse_args()
     sizes = options.guesses, options.prompt, options.context, options.tokens, options.repeats
-    if min(*sizes, *options.rows, *options.batches) < 1:
+    if min(*sizes, *options.rows, *options.quantized_rows, *options.batches) < 1:
         parser.error("every size must be at least 1")
     return options
 
@@ -63,6 +66,8 @@ def measure(rig: Rig, model: str, options: argparse.Namespace) -> list[str]:
         time_engine(rig, f"Lockstep and {options.draft}", LockstepWithDraft, job, {})
     with part("the matmuls"):
         compare_matmuls(rig, model, options.rows)
+    with part("the quantized matmuls"):
+        compare_quantized(rig, model, options.forms, options.quantized_rows)
     with part("transformers"):
         time_engine(rig, "transformers", Transformers, job, ours)
     if rig.on_gpu and find_spec("vllm"):

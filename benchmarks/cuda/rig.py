@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,12 @@ from torch import Tensor
 from benchmarks.shapes import SHAPES, RandomWeights
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.interface import Matrix
-from lockstep_generator.kernels.sources import Dense
+from lockstep_generator.kernels.sources import Dense, Quantized, split, take_outputs
+from tests.support.quantized import random_source
 
 _COLD_BYTES = 2**29  # Copies of a weight are read in turn until they are this much, to defeat L2.
 _MOST_COPIES = 128
+_DISTINCT_OUTPUTS = 257  # Of a random quantized weight, which is quicker to make than all.
 _LEAST_CALLS = 16  # In one timed graph, so that launching it counts for little.
 
 
@@ -65,6 +68,18 @@ def projections(model: str) -> list[Projection]:
         Projection("down", hidden, inner, float32=True, add=True),
         Projection("head", config["vocab_size"], hidden, float32=True),
     ]
+
+
+def quantized_projections(model: str) -> list[Projection]:
+    """The widest and the deepest of a layer, with whole blocks of inputs, as K-quants need."""
+    return [it._replace(inputs=it.inputs + -it.inputs % 256) for it in projections(model)[2:4]]
+
+
+def quantized_weight(form: str, outputs: int, inputs: int, device: torch.device) -> Quantized:
+    few: Quantized = random_source(form, _DISTINCT_OUTPUTS, inputs)
+    moved: dict[str, Any] = {k: v.to(device) for k, v in vars(few).items() if torch.is_tensor(v)}
+    picks = torch.arange(outputs, device=device) % _DISTINCT_OUTPUTS
+    return take_outputs(replace(few, **moved), picks)
 
 
 class Rig:
@@ -118,8 +133,17 @@ class Rig:
 
     def cold_weights(self, projection: Projection) -> list[Tensor]:
         size = projection.weight_rows * projection.inputs * self.dtype.itemsize
-        copies = min(-(-_COLD_BYTES // size), _MOST_COPIES) if self.on_gpu else 1
-        return [self.weight(projection) for _ in range(copies)]
+        return [self.weight(projection) for _ in range(self.cold_copies(size))]
+
+    def cold_copies(self, size: int) -> int:
+        return min(-(-_COLD_BYTES // size), _MOST_COPIES) if self.on_gpu else 1
+
+    def pack_quantized(self, projection: Projection, form: str) -> Matrix:
+        weight = quantized_weight(form, projection.weight_rows, projection.inputs, self.device)
+        if not projection.gated:
+            return self.kernels.pack(weight)
+        gate, up = split(weight, [projection.outputs] * 2)
+        return self.kernels.pack(up, gate=gate)
 
     def pack(self, projection: Projection, weight: Tensor) -> Matrix:
         if not projection.gated:

@@ -15,6 +15,8 @@ SUITES = (
     "tests/generator/kernels/test_invariance.py",
     "tests/generator/kernels/test_reference.py",
     "tests/generator/kernels/test_masks.py",
+    "tests/generator/kernels/test_packing.py",
+    "tests/generator/kernels/test_quantized.py",
     "tests/generator/test_self_test.py",
     "tests/generator/cuda",
     "--ignore=tests/generator/cuda/test_compilation.py",  # It uses no GPU, and CI runs it.
@@ -22,7 +24,7 @@ SUITES = (
 _TOY_TILES = "--model toy --rows 1 40 --repeats 1"
 _TOY_BENCHMARK = (
     "--models toy --draft toy --guesses 2 --rows 1 20 --batches 1 2 --prompt 3 --context 20 "
-    "--tokens 1 --repeats 1"
+    "--tokens 1 --repeats 1 --forms q4_k gptq_act_order --quantized-rows 1"
 )
 
 VERSIONS = Step("versions", (sys.executable, "-m", "tests.gpu.versions"))

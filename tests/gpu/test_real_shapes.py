@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from benchmarks.cuda.rig import Rig, llama_config, projections
+from benchmarks.cuda.rig import Rig, llama_config, projections, quantized_projections
 from benchmarks.shapes import SHAPES
 from lockstep.settings import Settings
 from lockstep_generator.data.request import Request, Sampling
@@ -17,6 +17,7 @@ from lockstep_generator.startup.capacity import Capacity
 from lockstep_generator.startup.loading import Models
 from lockstep_generator.startup.self_test import self_test
 from tests.support.engines import random_ids, random_requests, run, run_one
+from tests.support.quantized import FORMS
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Scale:
     models: tuple[str, ...]  # The last drafts for the first.
     rows: tuple[int, ...]  # A size in each matmul tile's range.
     launches: int
+    forms: tuple[str, ...]  # Of quantized weights.
     requests: int
     crowds: tuple[int, ...]  # Copies of those requests that run together.
     tokens: int
@@ -35,13 +37,24 @@ REAL = Scale(
     models=("llama-3.1-8b", "llama-3.2-1b"),
     rows=(1, 16, 17, 33, 64, 65, 129, 257, 1025),
     launches=200,
+    forms=tuple(FORMS),
     requests=16,
     crowds=(1, 1, 3, 16),
     tokens=24,
     context=32768,
     step_tokens=None,
 )
-TOY = Scale(("toy",), (1, 17), 2, requests=2, crowds=(1,), tokens=3, context=20, step_tokens=16)
+TOY = Scale(
+    ("toy",),
+    (1, 17),
+    2,
+    ("gptq_act_order",),
+    requests=2,
+    crowds=(1,),
+    tokens=3,
+    context=20,
+    step_tokens=16,
+)
 SCALE = REAL if torch.cuda.is_available() else TOY
 
 
@@ -93,19 +106,28 @@ def test_requests_have_the_same_bits_alone_and_in_crowds(rig, model):
         assert not differing, f"in a crowd of {len(answers)}, of which the first is the long one"
 
 
+def assert_every_launch_agrees(rig, projection, matrix):
+    x = rig.inputs(projection, 2 * max(SCALE.rows))
+    whole = rig.product(projection, x, matrix)
+    for rows in SCALE.rows:
+        wrong = 0
+        for launch in range(SCALE.launches):
+            # Other rows each time, or a stale partial sum would be the right one.
+            at = slice(launch, launch + rows)
+            wrong += (rig.product(projection, x[at], matrix) != whole[at]).any()
+        assert wrong == 0, f"{projection}, {rows} rows: {wrong} of {SCALE.launches} launches"
+
+
 @pytest.mark.parametrize("model", SCALE.models)
 def test_every_launch_of_a_matmul_gives_the_bits_of_the_largest_batch(rig, model):
     for projection in projections(model):
-        matrix = rig.pack(projection, rig.weight(projection))
-        x = rig.inputs(projection, 2 * max(SCALE.rows))
-        whole = rig.product(projection, x, matrix)
-        for rows in SCALE.rows:
-            wrong = 0
-            for launch in range(SCALE.launches):
-                # Other rows each time, or a stale partial sum would be the right one.
-                at = slice(launch, launch + rows)
-                wrong += (rig.product(projection, x[at], matrix) != whole[at]).any()
-            assert wrong == 0, f"{projection}, {rows} rows: {wrong} of {SCALE.launches} launches"
+        assert_every_launch_agrees(rig, projection, rig.pack(projection, rig.weight(projection)))
+
+
+@pytest.mark.parametrize("form", SCALE.forms)
+def test_so_does_every_launch_of_a_quantized_matmul(rig, form):
+    for projection in quantized_projections(SCALE.models[0]):
+        assert_every_launch_agrees(rig, projection, rig.pack_quantized(projection, form))
 
 
 @pytest.mark.parametrize("model", SCALE.models)

@@ -41,7 +41,7 @@ class Recorder(Compiler):
 
     def occupancy(self, name):
         compiled, grid = self.latest[name]
-        warp = 32 * 8 * math.ceil(registers(compiled) / 8)  # They are given out in eights.
+        warp = 32 * 8 * math.ceil(resources(compiled)["REG"] / 8)  # They are given out in eights.
         waits = re.findall(r"cp\.async\.wait_group\s+(\d+)", compiled.asm["ptx"])
         return {
             "programs": math.prod(grid),
@@ -55,12 +55,14 @@ class Recorder(Compiler):
         }
 
 
-def registers(compiled):
+def resources(compiled):
+    """A thread's REG, and its STACK in bytes, which is where registers spill."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
         command = triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name
-        return int(re.search(r"REG:(\d+)", subprocess.check_output(command, text=True))[1])
+        usage = subprocess.check_output(command, text=True)
+    return {name: int(count) for name, count in re.findall(r"(REG|STACK):(\d+)", usage)}
 
 
 def gate_and_up(kernels, rows):

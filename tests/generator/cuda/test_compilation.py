@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.quantized import FORMS
+
 pytestmark = pytest.mark.timeout(900)
 
 REAL = "llama-3.1-8b", "qwen3-0.6b"
@@ -26,6 +28,7 @@ KERNELS = {
     *("process", "narrow", "choose"),
 }
 H100_SMS = 132
+PRODUCTS = {80: "mma m16 k16", 90: "wgmma m64 k16"}
 
 
 def compile_all(root, script, commands):
@@ -132,3 +135,36 @@ def test_the_host_waits_once_a_step_however_many_guesses_it_has(reports, build):
     for run in reports[build]["runs"].values():
         assert run["guesses"] > 10 * run["steps"]
         assert run["waits"] == run["steps"]
+
+
+@pytest.fixture(scope="module")
+def quantized_reports(pytestconfig):
+    commands = [(capability, "q4_k") for capability in PRODUCTS]
+    done = compile_all(pytestconfig.rootpath, "dry_quantized", commands)
+    return dict(zip(PRODUCTS, done, strict=True))
+
+
+@pytest.mark.parametrize("capability", PRODUCTS)
+def test_quantized_kernels_fit_shared_memory_and_registers(quantized_reports, capability):
+    kernels = quantized_reports[capability]["kernels"]
+    assert {kernel["name"] for kernel in kernels} == {"linear", "embed_quantized", "reorder"}
+    assert_fit(quantized_reports[capability])
+    for kernel in kernels:
+        assert kernel["on_an_sm"] >= 1, kernel
+        # The assembler may spill two registers by choice, to fit one more program on an SM.
+        assert kernel["spilled"] <= 8, kernel
+
+
+@pytest.mark.parametrize("capability", PRODUCTS)
+@pytest.mark.parametrize("form", FORMS)
+def test_quantized_weights_are_loaded_ahead_and_multiplied_alike_in_every_tile(
+    quantized_reports, capability, form
+):
+    kernels = quantized_reports[capability]["kernels"]
+    variants = [it for it in kernels if (it["name"], it["form"]) == ("linear", form)]
+    for kernel in variants:
+        assert kernel["in_flight"] >= 2, kernel
+        assert kernel["stalls"] == [], kernel
+        assert not kernel["races"], kernel
+        assert kernel["products"] == [PRODUCTS[capability]], kernel
+    assert len({tuple(kernel["k_widths"]) for kernel in variants}) == 1
