@@ -3,7 +3,7 @@
     python -m benchmarks.soak [--requests 5000] [--concurrency 128] [--seconds S] [--seed 0]
 
 It starts its own `lockstep serve` on loopback with a tiny random model, and signals only that
-command's children. One more caller sends the requests of `benchmarks.heavy`, one after another.
+command's children. Each quarter of the run also has every request of `benchmarks.heavy`.
 Every answer must equal the one given to the same request alone. One replica of each service is
 spared, so that its memory and pages are followed from start to end. The exit status is 1 if
 anything was wrong, or if the time ran out.
@@ -12,7 +12,6 @@ anything was wrong, or if the time ran out.
 import argparse
 import asyncio
 import hashlib
-import itertools
 import random
 import signal
 import statistics
@@ -39,11 +38,12 @@ DISTINCT_REQUESTS = 250
 SIGNALS = (signal.SIGKILL, signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM)
 # A restart takes the CPU time of hundreds of requests, so a long run spaces the signals out.
 MOST_SIGNALS, LEAST_REQUESTS_A_SIGNAL = 30, 300
-HEAVY_ROUNDS = 4  # Each heavy request is sent once in each quarter.
+SETTLE_SECONDS = 11  # An idle service frees its memory every 5.
 CONTEXT = 1024
 HANG_SECONDS = 5
 # A cache too small for all that run, so that sequences are also preempted.
 SOAK_FLAGS = ["--replicas=3", "--speculate=2", "--kv-cache-tokens=4096", "--drain-seconds=1"]
+SOAK_FLAGS += ["--max-resumes=20"]  # A heavy request lives through many signals.
 QUEUE_LIMIT = 32
 FLOOD_FLAGS = [f"--max-waiting={QUEUE_LIMIT}", "--max-num-seqs=4", "--speculate=off"]
 MOST_GROWTH = 0.05  # Of a process's memory, over the second half of the requests.
@@ -66,7 +66,7 @@ async def ask_heavy(http, heavy):
     """Each reply's status, and a hash of its choices: some are too large to be worth parsing."""
 
     async def one(body):
-        response = await http.post(heavy.path, content=body)
+        response = await http.post(heavy.path, content=body, timeout=600)
         if response.status_code not in (200, 400):
             raise httpx.HTTPError(f"{heavy.name}: {response.status_code} {response.text}")
         content = response.content
@@ -95,8 +95,7 @@ class Soak:
             service: min(service_processes(stack, service).items())[1]
             for service in ("gateway", "tokenizer", "generator")
         }
-        # For each quarter, the least that was seen: a heavy request takes more while it lasts.
-        self.megabytes = {service: {} for service in self.spared}
+        self.megabytes = {service: [] for service in self.spared}
 
     async def run(self, concurrency):
         async with connect(self.stack) as http:
@@ -107,32 +106,38 @@ class Soak:
             began = time.monotonic()
             async with asyncio.TaskGroup() as group:
                 harming = group.create_task(self._harm(http))
-                senders = [self._send() for _ in range(concurrency)]
-                await asyncio.gather(self._send_heavy(known_heavies), *senders)
+                for quarter in range(1, 5):
+                    await self._run_until(self.count * quarter // 4, concurrency, known_heavies)
                 harming.cancel()
             seconds = time.monotonic() - began
             self.problems += await leaks(http)
             self._report(seconds, (await http.get("/metrics")).text)
         return self.problems
 
-    async def _send(self):
+    async def _run_until(self, end, concurrency, known_heavies):
+        """Memory is measured at rest, since a heavy request takes more while it lasts."""
+        gap = (end - self.sent) / len(known_heavies)
+        await asyncio.gather(
+            *(self._send(end) for _ in range(concurrency)),
+            *(self._send_heavy(self.sent + at * gap, *it) for at, it in enumerate(known_heavies)),
+        )
+        print(f"sent {self.sent}: {dict(self.outcomes)}", flush=True)
+        await asyncio.sleep(SETTLE_SECONDS)
+        for service, process in self.spared.items():
+            self.megabytes[service].append(process.memory_info().rss / 1e6)
+
+    async def _send(self, end):
         async with connect(self.stack) as http:
-            while self.sent < self.count:
+            while self.sent < end:
                 self.sent += 1
-                if self.sent % max(1, self.count // 4) == 0:
-                    print(f"sent {self.sent}: {dict(self.outcomes)}", flush=True)
                 (act,) = self.rng.choices([self._good, self._bad, self._leave], [8, 1, 1])
                 await self._count(act(http))
 
-    async def _send_heavy(self, known):
-        """Spread evenly over the run, which does not wait for those that are late."""
-        total = HEAVY_ROUNDS * len(known)
+    async def _send_heavy(self, due, heavy, expected):
+        while self.sent < due:
+            await asyncio.sleep(0.25)
         async with connect(self.stack) as http:
-            for number, (heavy, expected) in zip(range(total), itertools.cycle(known)):
-                while self.sent < self.count * number / total:
-                    await asyncio.sleep(0.25)
-                if self.sent < self.count:
-                    await self._count(self._heavy(http, heavy, expected))
+            await self._count(self._heavy(http, heavy, expected))
 
     async def _count(self, act):
         try:
@@ -179,7 +184,6 @@ class Soak:
             due = self.sent + interval * self.rng.uniform(0.5, 1.5)
             while True:
                 await asyncio.sleep(0.25)
-                self._note_memory()
                 serving = samples((await http.get("/metrics")).text, "lockstep:serving")
                 if self.sent >= due:
                     break
@@ -193,19 +197,12 @@ class Soak:
                 self.rng.choice(victims).send_signal(number)
                 self.signals[f"{number.name} {service}"] += 1
 
-    def _note_memory(self):
-        quarter = min(3, 4 * self.sent // self.count)
-        for service, process in self.spared.items():
-            sizes, size = self.megabytes[service], process.memory_info().rss / 1e6
-            sizes[quarter] = min(size, sizes.get(quarter, size))
-
     def _report(self, seconds, page):
         resumes = {name: int(it) for (name,), it in samples(page, "lockstep:resumes_total").items()}
         print(f"{self.sent} requests in {seconds:.0f} s: {dict(self.outcomes)}")
         print(f"signals: {dict(sorted(self.signals.items()))}\nsequences resumed: {resumes}")
-        for service, by_quarter in self.megabytes.items():
-            sizes = list(by_quarter.values())
-            print(f"{service}, least MB in each quarter:", *(f"{size:.0f}" for size in sizes))
+        for service, sizes in self.megabytes.items():
+            print(f"{service}, MB after each quarter:", *(f"{size:.0f}" for size in sizes))
             if sizes[-1] > sizes[len(sizes) // 2 - 1] * (1 + MOST_GROWTH):
                 self.problems.append(f"the {service}'s memory grew")
 
