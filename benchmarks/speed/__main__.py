@@ -20,7 +20,8 @@ from benchmarks.speed.ceilings import Ceilings
 from benchmarks.speed.contenders import Direct, Job, LlamaCpp, Server, Transformers
 from benchmarks.speed.footprint import measure_footprint
 from benchmarks.speed.gguf_file import gguf_file
-from benchmarks.speed.races import AUTO, LLAMA, OFF, Races
+from benchmarks.speed.ik_llama import IkLlamaCpp
+from benchmarks.speed.races import AUTO, IK_LLAMA, LLAMA, OFF, Races
 from benchmarks.speed.sampler import measure_sampler
 from benchmarks.speed.table import Table, ratios, take_turns
 from lockstep._service.hub import fetch
@@ -77,7 +78,10 @@ class Bench:
             path = self.model if self.quantized else self.file("f16")
             peers = {LLAMA: LlamaCpp(path, threads, self.config.end_token_ids)} | peers
         ceilings = Ceilings(threads)
-        with self.start() as stack:
+        with ExitStack() as cleanup, self.start() as stack:
+            if self.quantized and LLAMA in peers and importlib.util.find_spec("ik_llama_cpp"):
+                fork = IkLlamaCpp(self.model, threads, self.config.end_token_ids)
+                peers[IK_LLAMA] = cleanup.enter_context(closing(fork))
             races = self.races_on(stack, peers)
             steps = {
                 "greedy": lambda: races.greedy(ceilings, self.weight_bytes, self.transformers()),

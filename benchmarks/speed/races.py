@@ -1,6 +1,6 @@
 """The works on which Lockstep races other servers, whole requests through the gateway."""
 
-import statistics
+import itertools
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -119,10 +119,9 @@ class Races:
         for name, values in rates.items():
             self._table.add(work, f"{name}, tokens/s", values)
         self._table.add(work, "Lockstep ÷ no speculation", ratios(rates[AUTO], rates[OFF]))
-        if peers := [rates[name] for name in (LLAMA, IK_LLAMA) if name in rates]:
-            fastest = max(peers, key=statistics.median)
-            for name in (AUTO, OFF):
-                self._table.add(work, f"{name} ÷ llama.cpp", ratios(rates[name], rates[LLAMA]))
-                if fastest is not rates[LLAMA]:
-                    self._table.add(work, f"{name} ÷ {IK_LLAMA}", ratios(rates[name], fastest))
-            self._table.add_bars(work, {it: ratios(rates[it], rates[LLAMA]) for it in (AUTO, OFF)})
+        peers = [name for name in (LLAMA, IK_LLAMA) if name in rates]
+        for name, peer in itertools.product((AUTO, OFF), peers):
+            self._table.add(work, f"{name} ÷ {peer}", ratios(rates[name], rates[peer]))
+        if peers:
+            shown = AUTO, OFF, *peers[1:]
+            self._table.add_bars(work, {it: ratios(rates[it], rates[LLAMA]) for it in shown})
