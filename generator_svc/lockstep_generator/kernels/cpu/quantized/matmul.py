@@ -12,7 +12,7 @@ from lockstep_generator.kernels.cpu.vectors import load, store
 from lockstep_generator.kernels.sources import CHUNK
 
 HALF = PANEL // 2
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 2**13
 
 
 @inline
