@@ -32,7 +32,7 @@ def load(settings: Settings) -> tuple[Engine, Models]:
         kernels = load_kernels(settings.device, settings.threads, settings.replicas)
         models = load_models(settings, kernels)
         logger.info("warming up; the first start also compiles the kernels")
-        self_test(kernels, models.target.config, models.target.dtype)
+        self_test(kernels, models.target.config, models.target.dtype, models.encodings)
         engine = build_engine(models, settings)
     except Exception as error:
         if is_out_of_memory(error):
