@@ -1,4 +1,4 @@
-"""Reads one tensor from a GGUF file, into memory of its own."""
+"""Reads one tensor from a GGUF file."""
 
 import numpy as np
 import torch
@@ -12,17 +12,18 @@ FLOATS = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
 def read_tensor(tensor: StoredTensor, rotary_heads: int = 0) -> Dense | Grouped:
-    """A vector comes as one row.
+    """A vector comes as one row. A `Dense` may be a view of the file.
 
     The converter interleaves the two rotary halves of each of Llama's query and key heads. Given
     their number, this puts the outputs back in order.
     """
     try:
-        data = np.fromfile(tensor.path, np.uint8, tensor.size, offset=tensor.start)
+        # Mapped by itself, since the pages that were read stay resident while a mapping lives.
+        data = np.asarray(np.memmap(tensor.path, np.uint8, "c", tensor.start, (tensor.size,)))
     except OSError as error:
         raise StartupError(f"{tensor.path} cannot be read ({error.strerror}).") from error
-    if len(data) < tensor.size:
-        raise StartupError(f"{tensor.path} was truncated while it was being read.")
+    except ValueError as error:
+        raise StartupError(f"{tensor.path} was truncated while it was being read.") from error
     if rotary_heads:
         pairs = data.reshape(rotary_heads, -1, 2, tensor.size // tensor.shape[0])
         data = pairs.swapaxes(1, 2).ravel()
