@@ -79,6 +79,13 @@ def fetch_gguf(model: str, revision: str | None) -> Path | None:
     return snapshot / name
 
 
+def gguf_hint(model: str, folder: Path) -> str:
+    """A sentence to add to a refusal, for a folder or repository that seems to hold GGUF files."""
+    if model.upper().endswith("GGUF") or any(folder.glob("*.gguf")):
+        return f" For a GGUF file, add its quantization, as in {model}:Q4_K_M."
+    return ""
+
+
 def pinned_revision(model: str, revision: str | None) -> str | None:
     """The commit that is fetched, for another process to read too. Local files have none."""
     if _local_path(model):

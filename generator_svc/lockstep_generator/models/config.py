@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lockstep._service.hub import gguf_hint
 from lockstep._service.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.end_tokens import end_token_ids
@@ -34,7 +35,7 @@ _REFUSED = (
 
 def read_config(name: str, folder: Path) -> ModelConfig:
     if not (folder / "config.json").is_file():
-        raise StartupError(f"The model {name!r} has no config.json.")
+        raise StartupError(f"The model {name!r} has no config.json.{gguf_hint(name, folder)}")
     stored = read_json(folder / "config.json")
     try:
         family = _family(name, stored)

@@ -39,7 +39,8 @@ class GgufVocabulary:
                 "(byte-level BPE), llama (SentencePiece)"
             )
         self.byte_level = kind == "gpt2"
-        self.adds_space = model.get(PREFIX + "add_space_prefix", not self.byte_level)
+        usually_adds = not (self.byte_level or model.architecture == "gemma3")
+        self.adds_space = model.get(PREFIX + "add_space_prefix", usually_adds)
         names = list(model.array(PREFIX + "tokens", str))
         self.types = list(model.array(PREFIX + "token_type", int))
         if len(self.types) != len(names) or not set(self.types) <= set(TokenType):

@@ -8,9 +8,15 @@ import gguf
 import numpy as np
 import pytest
 import torch
+from llguidance import grammar_from
+from tokenizers import Tokenizer
 
+from lockstep._service.gguf.model import GgufModel
+from lockstep._service.gguf.tokenizer import build_tokenizer
+from lockstep._service.gguf.vocabulary import GgufVocabulary
 from lockstep._service.startup import StartupError
 from lockstep_generator.data.request import Constraint, FinishReason, Request, Sampling
+from lockstep_generator.grammars.vocabulary import Vocabulary
 from lockstep_generator.models.formats.gguf.source import GgufSource
 from tests.support.engines import random_ids, random_requests, run, run_one
 from tests.support.gguf_files import (
@@ -20,11 +26,12 @@ from tests.support.gguf_files import (
     edited,
     random_blocks,
     read_gguf,
+    tokenizer_metadata,
     write_gguf,
 )
 from tests.support.models import edit_weights, write_model
 from tests.support.reference import reference
-from tests.support.tokenizers import write_byte_level_tokenizer
+from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
 
 RECORDED = json.loads((FIXTURES / "logprobs.json").read_text())
 LLAMA = str(FIXTURES / "llama.gguf")
@@ -119,6 +126,28 @@ def test_a_grammar(workshop, twins):
     text = "".join(names["tokenizer.ggml.tokens"][token] for token in answer.ids)
     assert re.fullmatch(r"Hello(Ġthe|Ġworld){2}[0-9](<\|im_end\|>)?", text)
     assert answer.finish_reason != FinishReason.LENGTH
+
+
+@pytest.mark.parametrize(
+    ("architecture", "adds_space"), [("llama", True), ("phi3", True), ("gemma3", False)]
+)
+def test_a_grammar_reads_a_sentencepiece_vocabulary(tmp_path, architecture, adds_space):
+    size = write_sentencepiece_tokenizer(tmp_path)
+    original = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    metadata = tokenizer_metadata(original, bos_token_id=1, add_space_prefix=adds_space)
+    file = write_gguf(tmp_path / "a.gguf", metadata | {"general.architecture": architecture}, {})
+    rebuilt = build_tokenizer(GgufVocabulary(GgufModel(file)))
+    masks = []
+    for tokenizer in (original, rebuilt):
+        vocabulary = Vocabulary(tokenizer.to_str(), size, [2])
+        masks.append(vocabulary.mask(vocabulary.matcher(grammar_from("regex", " (the|world)|😀"))))
+    assert masks[0] == masks[1]
+    assert int.from_bytes(masks[1], "little") >> original.token_to_id("▁the") & 1
+
+
+def test_a_folder_of_files_needs_a_tag(workshop):
+    with pytest.raises(StartupError, match=r"as in .*fixtures:Q4_K_M"):
+        workshop.models(model=str(FIXTURES))
 
 
 def test_the_fingerprint_follows_the_values_and_not_the_files(workshop, tmp_path):

@@ -33,6 +33,7 @@ _HARMLESS = (
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
     "tensor_data_layout",
+    "use_parallel_residual",  # llama.cpp reads it for none of these architectures.
 )
 ROPE_FACTORS = "rope_freqs.weight"
 _GEMMA_27B_LAYERS = 62
