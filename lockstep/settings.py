@@ -93,7 +93,8 @@ class Settings:
         "",
         str,
         f"{_MODEL_USERS} check",
-        "a Hugging Face name or a folder; for check, the name to ask for, else the first listed",
+        "a Hugging Face name, a folder, FILE.gguf or REPO:Q4_K_M; for check, the name to ask for, "
+        "else the first listed",
     )
     revision: str | None = _flag(None, str, _MODEL_USERS, "the model's branch, tag or commit")
     host: str = _flag("127.0.0.1", str, _ALL, "the address to listen on")
@@ -144,7 +145,7 @@ class Settings:
     max_stop_strings: int = _flag(32, _count, _TOKENIZER, "the most stop strings in a request")
     max_stop_length: int = _flag(1024, _count, _TOKENIZER, "the most characters in a stop string")
 
-    draft: str | None = _flag(None, str, _GENERATOR, "the draft model: a name or a folder")
+    draft: str | None = _flag(None, str, _GENERATOR, "the draft model, named as MODEL is")
     draft_revision: str | None = _flag(None, str, _GENERATOR, "the draft's branch, tag or commit")
     speculate: Literal["auto", "off"] | int = _flag(
         "auto", _speculate, _GENERATOR, "auto, off, or always this many guesses a step"
