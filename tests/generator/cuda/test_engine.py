@@ -13,6 +13,7 @@ from lockstep_generator.data.request import Request
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.server.worker import Worker
 from tests.support.engines import Workshop, random_requests, run, run_one
+from tests.support.schemes import write_quantized_model
 
 SMALL = {"max_num_batched_tokens": 24, "kv_cache_tokens": 1024}
 REQUESTS = [
@@ -49,6 +50,23 @@ def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alon
     assert all(it.sequence.kept_guesses == it.sequence.guesses for it in answers)
     # An end token is not worth checking, so an answer of two tokens may have had no guess.
     assert all(it.sequence.guesses > 0 for it in answers if len(it.tokens) > 2)
+
+
+def test_a_quantized_model_keeps_its_bits_with_a_quantized_draft(workshop, tmp_path):
+    """Both are one model, in two schemes."""
+    model, draft = (
+        write_quantized_model(tmp_path / it, it)
+        for it in ("gptq_int4_act_order", "ct_int4_tensor_unpacked")
+    )
+    plain = workshop.engine(model=model, no_prefix_cache=True, **SMALL)
+    expected = [run_one(plain, request).bits for request in REQUESTS]
+    engine = workshop.engine(
+        model=model, draft=draft, speculate=3, max_num_batched_tokens=13, kv_cache_tokens=64
+    )
+    answers = run(engine, REQUESTS, [0, 0, 0, 1, 2])
+    assert [answer.bits for answer in answers] == expected
+    sequences = [answer.sequence for answer in answers]
+    assert 0 < sum(it.kept_guesses for it in sequences) < sum(it.guesses for it in sequences)
 
 
 def test_a_batch_too_large_for_a_graph_gives_the_same_bits(workshop, kernels, alone, monkeypatch):
