@@ -162,6 +162,12 @@ class Settings:
         _GENERATOR,
         "how weights are held: auto (as stored), bfloat16, float16 or float32",
     )
+    quantize: str | None = _flag(
+        None,
+        _one_of("int8", "int4"),
+        _GENERATOR,
+        "round a 16-bit model's weights as they load: int8 or int4",
+    )
     threads: int | None = _flag(
         None, _integer(1, 1024), _GENERATOR, "threads for CPU kernels; unset: one a core"
     )

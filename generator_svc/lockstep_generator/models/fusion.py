@@ -25,7 +25,8 @@ class FusedLinear:
         self._kernels, self._matrices, self._widths = kernels, matrices, widths
 
     def write(self, x: Tensor, out: Tensor) -> None:
-        for matrix, columns in zip(self._matrices, out.split(self._widths, dim=1), strict=True):
+        parts = torch.split(out, self._widths, dim=1)
+        for matrix, columns in zip(self._matrices, parts, strict=True):
             self._kernels.linear(x, matrix, columns)
 
 

@@ -70,7 +70,7 @@ class WeightReader:
         biases: Sequence[Tensor | None] = [None] * len(weights)
         if bias:
             whole = torch.cat([self.dense(f"{name}.bias", size) for name, size in stored])
-            biases = whole.split(widths)
+            biases = torch.split(whole, widths)
         matrices = [self._pack(weight, bias=it) for weight, it in zip(weights, biases, strict=True)]
         return FusedLinear(self._kernels, matrices, widths)
 

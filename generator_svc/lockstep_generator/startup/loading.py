@@ -91,7 +91,7 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
                 "cannot guess that model's tokens."
             )
 
-    weights = draft_weights = target.checkpoint(settings.dtype)
+    weights = draft_weights = _target_weights(target, settings)
     weight_bytes = weights.weight_bytes
     token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
     if draft:
@@ -116,9 +116,22 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
     return Models(decoder, drafter, capacity, named, *vocabulary, decoder.encodings)
 
 
+def _target_weights(target: _Source, settings: Settings) -> StoredCheckpoint:
+    weights = target.checkpoint(settings.dtype)
+    if settings.quantize is None:
+        return weights
+    if weights.quantization:
+        raise StartupError(
+            f"--quantize is for 16-bit weights, and {target.name!r} is already quantized "
+            f"({weights.quantization})."
+        )
+    bits = int(settings.quantize.removeprefix("int"))
+    return QuantizingCheckpoint(weights, target.config, bits, settings.threads)
+
+
 def _draft_weights(draft: _Source, settings: Settings, kernels: Kernels) -> StoredCheckpoint:
     weights = draft.checkpoint(settings.dtype)
-    if weights.quantization is None and kernels.quantizes_drafts:
+    if weights.quantization is None and (kernels.quantizes_drafts or settings.quantize):
         return QuantizingCheckpoint(weights, draft.config, 8, settings.threads)
     return weights
 

@@ -41,6 +41,7 @@ class StoredCheckpoint(Checkpoint):
 
     def _hashed(self, weight: _Weight) -> _Weight:
         """Every weight that is read passes through here, once."""
+        tensors: list[Tensor]
         if isinstance(weight, Tensor):
             tensors = [weight]
         else:

@@ -134,7 +134,7 @@ def _zeros(module: Module, form: Form, outputs: int, inputs: int) -> Tensor | No
 
 def _codes(module: Module, part: str, values: Tensor, bits: int) -> Tensor:
     """Signed values as the packed format holds them: counted from the lowest."""
-    codes = values.view(torch.uint8) + 2 ** (bits - 1)
+    codes: Tensor = values.view(torch.uint8) + 2 ** (bits - 1)
     if int(codes.max()) >= 2**bits:
         raise module.error(part, f"holds values that do not fit in {bits} bits")
     return codes

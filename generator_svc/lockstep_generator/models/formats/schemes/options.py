@@ -33,7 +33,7 @@ class Options:
 
     def group_size(self, default: int | None = None) -> int:
         """How many inputs share a scale."""
-        size = self.stored.get("group_size", default)
+        size: Any = self.stored.get("group_size", default)
         if size != -1 and not _is_multiple(size, CHUNK):
             raise self.unsupported("group_size", f"a multiple of {CHUNK}, or -1")
         return WHOLE if size == -1 else int(size)
