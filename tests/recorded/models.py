@@ -21,20 +21,22 @@ TINY = {
     "gemma3": (torch.bfloat16, write_sentencepiece_tokenizer),
     "gpt2": (torch.float32, write_byte_level_tokenizer),
 }
-NAMES = [*TINY, SMOLLM2]
+# After a comma comes the value of --quantize.
+NAMES = [*TINY, SMOLLM2, "llama, int8", "llama, int4"]
 
 
 def find(name, folder):
-    """What to serve for one of NAMES. A tiny model is written into the folder."""
+    """The settings that serve one of NAMES. A tiny model is written into the folder."""
+    name, _, quantize = name.partition(", ")
     if name == SMOLLM2:
-        return name
+        return {"model": name}
     dtype, write_tokenizer = TINY[name]
     size = {"vocab_size": write_tokenizer(folder)}
     if text := CONFIGS[name].get("text_config"):
         size = {"text_config": text | size}
     write_family(folder, name, dtype, **size)
     edit_weights(folder, lambda weights: weights.update(map(_by_formula, weights.items())))
-    return str(folder)
+    return {"model": str(folder), "quantize": quantize or None}
 
 
 def _by_formula(item):

@@ -11,6 +11,7 @@ import llguidance
 from lockstep import AsyncClient, Chat
 from lockstep._service.serving import listening
 from lockstep.settings import Settings
+from lockstep_generator.models.formats.stored import QUANTIZED_NUMERICS_VERSION
 from lockstep_generator.startup.loading import NUMERICS_VERSION, load_models
 from lockstep_tokenizer.loading import TEXT_VERSION
 from lockstep_tokenizer.service import SERVICE_NAME, TokenizerService
@@ -47,7 +48,9 @@ _QUESTIONS = {
 
 def versions(kernels):
     """By service, all that may change a model's fingerprint."""
-    numerics = f"numerics {NUMERICS_VERSION}, {kernels.name}"
+    numerics = (
+        f"numerics {NUMERICS_VERSION}, quantized {QUANTIZED_NUMERICS_VERSION}, {kernels.name}"
+    )
     return {
         "generator": f"{numerics}, llguidance {llguidance.get_version()}",
         "tokenizer": f"text {TEXT_VERSION}",
@@ -59,7 +62,7 @@ def read():
 
 
 def record(model, kernels):
-    settings = Settings(model=model, speculate="off", max_num_seqs=8, kv_cache_tokens=1024)
+    settings = Settings(**model, speculate="off", max_num_seqs=8, kv_cache_tokens=1024)
     return asyncio.run(_ask(settings, load_models(settings, kernels)))
 
 

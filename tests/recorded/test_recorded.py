@@ -24,7 +24,7 @@ def faults(name, folder, kernels):
 
 def test_the_record_is_of_these_versions_and_has_every_family(kernels):
     assert RECORDED["versions"] == recording.versions(kernels), "run python -m tests.recorded"
-    assert set(RECORDED["models"]) == {*CONFIGS, models.SMOLLM2}
+    assert set(RECORDED["models"]) == set(models.NAMES) > set(CONFIGS)
 
 
 @pytest.mark.parametrize("name", models.NAMES)

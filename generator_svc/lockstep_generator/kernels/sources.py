@@ -6,7 +6,7 @@ each output.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -132,4 +132,5 @@ def dequantized(weight: WeightSource) -> Tensor:
 
 def _with(weight: Source, tensor_for: Callable[[str], Tensor]) -> Source:
     names = [name for name, it in vars(weight).items() if isinstance(it, Tensor)]
-    return replace(weight, **{name: tensor_for(name) for name in names if name != "order"})
+    changes: Any = {name: tensor_for(name) for name in names if name != "order"}
+    return replace(weight, **changes)

@@ -48,7 +48,8 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     sizes = {"pages": capacity.pages, "max_rows": step_tokens, "max_length": limits.max_model_len}
     target = TargetExecutor(models.target, slots, **sizes)
     draft = DraftExecutor(models.draft, slots, **sizes) if models.draft else None
-    for executor in filter(None, (target, draft)):
+    executors: list[TargetExecutor | DraftExecutor] = [target, draft] if draft else [target]
+    for executor in executors:
         executor.warm_up()
         _trial_pass(executor, 1, limits.max_logprobs)  # Loads the kernels that torch itself calls.
 

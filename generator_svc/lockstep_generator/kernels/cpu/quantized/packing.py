@@ -56,7 +56,7 @@ def _write_values(team: Team, parts: Sequence[Quantized], data: Tensor) -> None:
     out = data[:, :, layout.values_at :]
     if encoding.is_float8:
         by_input = values.view(len(data), PANEL, records, -1).permute(0, 2, 3, 1)
-        out.unflatten(2, (-1, PANEL)).copy_(by_input)
+        out.view(by_input.shape).copy_(by_input)
         return
     words = out.view(torch.int32)
     form = records, chunks, layout.bits, layout.zero_point

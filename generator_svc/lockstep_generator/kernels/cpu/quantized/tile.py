@@ -86,7 +86,7 @@ class _Tile:
         groups = CHUNK // (layout.group or CHUNK)
         steps = zip(*map(self._unpacked, strips), strict=True)
         for group in range(groups):
-            dots = {}
+            dots: dict[tuple[int, int], Dot] = {}
             for row in self._rows:
                 start = splat(self._integers.llvm, 0)
                 if layout.zero_point:
