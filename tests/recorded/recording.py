@@ -62,7 +62,7 @@ def read():
 
 
 def record(model, kernels):
-    settings = Settings(**model, speculate="off", max_num_seqs=8, kv_cache_tokens=1024)
+    settings = Settings(**model, speculate="off", max_num_seqs=8, max_model_len=256)
     return asyncio.run(_ask(settings, load_models(settings, kernels)))
 
 
