@@ -37,10 +37,10 @@ def works(tokenizer):
         return [Job(prompts.chat_ids(tokenizer, it), tokens, temperature) for it in texts]
 
     return {
-        "one stream, no speculation": (False, [[it] for it in jobs(prompts.OPEN_ENDED, 32)]),
+        "one stream, no speculation": (False, [[it] for it in jobs(prompts.OPEN_ENDED * 2, 24)]),
         "one stream, temperature 0.8": (True, [[it] for it in jobs(prompts.OPEN_ENDED, 96, 0.8)]),
         "edits": (True, [[it] for it in jobs(prompts.EDITS, 96)]),
-        "prefill of 512 tokens": (True, [[Job(prompts.long_prompt(tokenizer, 512), 1)]] * 3),
+        "prefill of 512 tokens": (True, [[Job(prompts.long_prompt(tokenizer, 512), 1)]] * 6),
         "16 streams of 48 tokens": (True, [jobs(prompts.CROWD, 48)] * 2),
     }
 

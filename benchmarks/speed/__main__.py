@@ -18,7 +18,7 @@ from benchmarks import gateway
 from benchmarks.speed import chart, prompts
 from benchmarks.speed.ceilings import Ceilings
 from benchmarks.speed.contenders import Direct, Job, LlamaCpp, Server, Transformers
-from benchmarks.speed.footprint import measure_footprint
+from benchmarks.speed.footprint import measure_footprint, measure_start
 from benchmarks.speed.gguf_file import gguf_file
 from benchmarks.speed.ik_llama import IkLlamaCpp
 from benchmarks.speed.races import AUTO, IK_LLAMA, LLAMA, OFF, Races
@@ -36,9 +36,9 @@ from tests.support.models import edit_weights
 from tests.support.stack import serve
 
 RACES = ("greedy", "sampled", "edits", "crowd", "prefill", "context", "schema")
-WORKS = (*RACES, "overhead", "useless", "sampler", "gateway", "footprint")
+WORKS = (*RACES, "overhead", "useless", "sampler", "gateway", "loading", "footprint")
 WEIGHTS = ("16-bit", "q8_0", "q4_k_m")
-QUANTIZED_WORKS = ("greedy", "sampled", "edits", "crowd", "prefill", "footprint")
+QUANTIZED_WORKS = ("greedy", "sampled", "edits", "crowd", "prefill", "loading")
 KV_CACHE_TOKENS = 8192  # So that all contenders fit in memory together.
 
 
@@ -154,13 +154,14 @@ class Bench:
         for name, rates in take_turns(range(3), turns).items():
             self.table.add("256 streams from a scripted model", f"{name}, tokens/s", rates)
 
+    def loading(self):
+        measure_start(self.table, self.start, self.weight_bytes)
+
     def footprint(self):
-        with self.start():
-            pass
         token_bytes = sum(
             2 * it.mixer.kv_heads * it.mixer.head_dim * 2 for it in self.config.layers
         )
-        measure_footprint(self.table, self.start, self.weight_bytes, token_bytes)
+        measure_footprint(self.table, self.start, token_bytes)
 
 
 def main():

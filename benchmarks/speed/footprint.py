@@ -27,16 +27,21 @@ class GeneratorMemory:
         (self._folder / "clear_refs").write_text("5")
 
 
-def measure_footprint(table, start, weight_bytes, token_bytes):
-    """`start` has run before, so files and compiled kernels are cached."""
+def measure_start(table, start, weight_bytes):
+    with start():
+        pass  # Now the files and the compiled kernels are cached.
     started = time.perf_counter()
-    with start() as stack, httpx.Client(base_url=stack.url, timeout=3600) as http:
+    with start() as stack:
         table.add("second start", "seconds until ready", [time.perf_counter() - started])
         memory, work = GeneratorMemory(stack), "generator memory"
         table.add(work, "the target's weights, GB", [weight_bytes / 1e9])
         table.add(work, "peak while loading, GB", [memory.read("VmHWM") / 1e9])
         table.add(work, "when ready, GB", [memory.read("VmRSS") / 1e9])
 
+
+def measure_footprint(table, start, token_bytes):
+    with start() as stack, httpx.Client(base_url=stack.url, timeout=3600) as http:
+        memory, work = GeneratorMemory(stack), "generator memory"
         length = http.get("/v1/models").json()["data"][0]["max_model_len"] // PAGE_SIZE * PAGE_SIZE
         prompt = random.Random(0).choices(range(100, 10_000), k=length)
         memory.reset_peak()
