@@ -23,7 +23,7 @@ class Inputs:
         kernels: Kernels,
         config: ModelConfig,
         dtype: torch.dtype,
-        encodings: Collection[Encoding],
+        encodings: Collection[Encoding] = (),
     ) -> None:
         self.kernels, self.config, self.dtype, self.encodings = kernels, config, dtype, encodings
         self.generator = torch.Generator().manual_seed(0)
