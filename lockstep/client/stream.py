@@ -223,8 +223,9 @@ class AsyncStream:
         self._failure = self._failure or error
         if self._alarm is not None:
             self._alarm.cancel()
-        for pump in self._pumps:
-            pump.cancel()
+        for pump, sequence in zip(self._pumps, self._sequences, strict=False):
+            if not sequence.is_exchanging:
+                pump.cancel()
         for sequence in self._sequences:
             sequence.cancel()
         if self._parts.empty():

@@ -19,7 +19,7 @@ def test_with_a_draft_the_tokens_logprobs_and_ranks_are_the_targets(plain, guess
     body = ASK | {"temperature": temperature, "seed": 5, "logprobs": 3}
     choice = guessing.choice(**body, return_speculation=True)
     assert any(choice.pop("drafted")) or not guessing.drafts_for_itself
-    assert choice == plain.choice(**body)
+    assert choice | {"drafted": None} == plain.choice(**body)
 
     ids = choice["prompt_token_ids"] + choice["token_ids"]
     rows = guessing.choice(prompt=ids, max_tokens=0, prompt_logprobs=0)["prompt_logprobs"][-20:]

@@ -38,6 +38,9 @@ class Detokenizing:
         self._opening = opening
         self._source = source
         self._call: Any = None
+        self._cancelled = False
+        # gRPC leaks a read whose task is cancelled. Meanwhile, `cancel` alone ends that task.
+        self.is_exchanging = False
         # What has been answered: prompt rows, generated tokens whose pieces have come, and those
         # whose pieces the tokenizer still holds back.
         self._prompt_rows = len(opening.prompt_rows)
@@ -55,7 +58,7 @@ class Detokenizing:
             try:
                 async with self._tokenizer.turns:
                     arrivals = arrivals or self._source.take()
-                    response = await self._exchange(_rows(arrivals))
+                    response = await self._interruptible_exchange(_rows(arrivals))
                 break
             except LockstepError as error:
                 await self._failover.survive(self._tokenizer, error)
@@ -66,11 +69,15 @@ class Detokenizing:
         return arrivals, response, [self._held.popleft() for _ in range(count)]
 
     def cancel(self) -> None:
+        self._cancelled = True
+        self._end_call()
+
+    def _end_call(self) -> None:
         if self._call is not None:
             self._call.cancel()
 
     async def _open_on(self, tokenizer: Tokenizer) -> pb.DetokenizeResponse:
-        self.cancel()
+        self._end_call()
         self._tokenizer, self._call = tokenizer, tokenizer.start(tokenizer.stub.Detokenize)
         opening = asyncio.create_task(self._exchange(self._opening))
         # gRPC never wakes a first write whose call is cancelled before its headers have gone.
@@ -94,6 +101,15 @@ class Detokenizing:
             request = pb.DetokenizeRequest()
             getattr(request, name).extend(rows[start : start + _REPLAYED_ROWS_A_MESSAGE])
             yield request
+
+    async def _interruptible_exchange(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        self.is_exchanging = True
+        try:
+            return await self._exchange(request)
+        finally:
+            self.is_exchanging = False
+            if self._cancelled:
+                raise asyncio.CancelledError
 
     async def _exchange(self, request: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         with self._tokenizer.calling():

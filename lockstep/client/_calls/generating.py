@@ -7,6 +7,8 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 
+import grpc
+
 from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import CLOSED, Generator
@@ -56,6 +58,8 @@ class Generating:
         self._answered = asyncio.Event()
         self._enough = asyncio.Event()
         self._taken = asyncio.Event()
+        self._call: grpc.aio.Call | None = None  # While the reader is in it.
+        self._cancelled = False
         self._reader = asyncio.create_task(self._read())
 
     async def wait_until_accepted(self) -> None:
@@ -80,7 +84,12 @@ class Generating:
         return arrivals
 
     def cancel(self) -> None:
-        self._reader.cancel()
+        self._cancelled = True
+        if self._call is None:
+            self._reader.cancel()
+        else:  # gRPC leaks a read whose task is cancelled, so the call's end must wake the reader.
+            self._call.cancel()
+            self._taken.set()
         if not self._answered.is_set():
             self._fail(UnavailableError(CLOSED))
 
@@ -97,6 +106,7 @@ class Generating:
         resume.output_ids[:], resume.prompt_rows = self.output_ids, self._prompt_rows
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
         call = generator.start(generator.stub.Generate, self._request, timeout=timeout)
+        self._call = call
         try:
             with generator.calling():
                 if (await call.initial_metadata()).get(ACCEPTED_HEADER):
@@ -106,11 +116,14 @@ class Generating:
                     count = self._add(message)
                     if self._finished or count >= self._wanted:
                         self._enough.set()
-                    if count >= READ_AHEAD and not self._finished:
+                    if count >= READ_AHEAD and not (self._finished or self._cancelled):
                         self._taken.clear()
                         await self._taken.wait()
         finally:
+            self._call = None
             call.cancel()
+            if self._cancelled:
+                raise asyncio.CancelledError
         if not self._finished:
             raise LockstepError("The generator ended a sequence without finishing it.")
 

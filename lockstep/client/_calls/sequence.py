@@ -102,6 +102,11 @@ class Sequence:
                 await deliver(part)
             part = Choice(self._index, "", [])
 
+    @property
+    def is_exchanging(self) -> bool:
+        """If so, `cancel` ends the task that is in `next_part`, which must not be cancelled."""
+        return self._detokenizing is not None and self._detokenizing.is_exchanging
+
     def cancel(self) -> None:
         if self._generating is not None:
             self._generating.cancel()
