@@ -166,3 +166,31 @@ def test_a_dropped_async_client_leaves_no_task(stack, generator):
         await eventually(no_other_task)
 
     asyncio.run(main())
+
+
+def test_leaving_ends_reads_by_their_call_since_grpc_leaks_one_whose_task_is_cancelled(
+    stack, generator, monkeypatch
+):
+    generator.says, generator.pause_after = byte_ids("ab"), 1
+    exchange, exchanging = Detokenizing._exchange, asyncio.Event()
+
+    async def unanswered(self, request):
+        if not request.rows:
+            return await exchange(self, request)
+        exchanging.set()
+        with self._tokenizer.calling():
+            return await self._call.read()
+
+    monkeypatch.setattr(Detokenizing, "_exchange", unanswered)
+
+    async def leave():
+        async with AsyncClient(**stack.addresses) as client:
+            async with client.stream("Hi") as stream:
+                stream._start_pumps(1)
+                await exchanging.wait()
+                tasks = [*stream._pumps, stream._sequences[0]._generating._reader]
+            await asyncio.wait(tasks)
+            return [(task.cancelled(), task.cancelling()) for task in tasks]
+
+    assert asyncio.run(leave()) == [(True, 0)] * 2
+    generator.wait_until(running=0, cancelled=1)
