@@ -8,9 +8,10 @@ field that is not OpenAI's.
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any, ClassVar, Generic, TypeVar
 
-from lockstep.client import AsyncStream, Choice, ToolCall, Usage
+from lockstep.client import AsyncStream, Choice, ToolCall
 from lockstep_gateway import logprobs
 from lockstep_gateway.schemas import ChatBody, CompletionBody, GenerationBody
 
@@ -41,7 +42,7 @@ class Reply(ABC, Generic[Asked]):
 
     def plain(self, first: Choice) -> Json:
         """All but the choices, once the stream has been read."""
-        return {**self._head, "choices": [], "usage": _usage(self._stream.usage())}
+        return {**self._head, "choices": [], "usage": self._usage()}
 
     def opening_chunks(self, first: Choice) -> list[Json]:
         """What comes before the chunk of the first part."""
@@ -52,7 +53,7 @@ class Reply(ABC, Generic[Asked]):
 
     def closing_chunks(self) -> Iterator[Json]:
         if self._body.stream_options.include_usage:
-            yield {**self._head, "choices": [], "usage": _usage(self._stream.usage())}
+            yield {**self._head, "choices": [], "usage": self._usage()}
 
     @abstractmethod
     def _content(self, choice: Choice) -> Json:
@@ -66,6 +67,7 @@ class Reply(ABC, Generic[Asked]):
             "stop_reason": choice.stop_reason,
             "token_ids": None,
             "drafted": None,
+            "fingerprints": list(map(asdict, choice.fingerprints)) or None,
         }
         if self._body.return_token_ids:
             fields["token_ids"] = [token.id for token in choice.tokens]
@@ -78,8 +80,19 @@ class Reply(ABC, Generic[Asked]):
         options = self._body.stream_options
         if options.include_usage:
             continuous = options.continuous_usage_stats
-            chunk["usage"] = _usage(self._stream.usage(choice["index"])) if continuous else None
+            chunk["usage"] = self._usage(choice["index"]) if continuous else None
         return chunk
+
+    def _usage(self, index: int | None = None) -> Json:
+        usage = self._stream.usage(index)
+        fields = _counts(usage.prompt_tokens, usage.completion_tokens)
+        fields["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
+        if self._body.prediction is not None:
+            fields["completion_tokens_details"] = {
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            }
+        return fields
 
     def prompt_fields(self, choice: Choice) -> Json:
         """Null but for a whole choice or its first part."""
@@ -153,11 +166,6 @@ def _tool_call(call: ToolCall, streamed: bool) -> Json:
         return fields | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return fields | {"id": call.id, "type": "function", "function": function}
-
-
-def _usage(usage: Usage) -> Json:
-    details = {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
-    return _counts(usage.prompt_tokens, usage.completion_tokens) | details
 
 
 def _counts(prompt: int, completion: int) -> Json:

@@ -142,12 +142,14 @@ class StreamOptions(Shape):
 
 class Body(Shape):
     model: str | None = None
-    """If given, it must be the one that `/v1/models` lists."""
+    """If given, it must be one that `/v1/models` lists: the model, or a LoRA adapter."""
 
 
 class GenerationBody(Body):
     """Unset fields take their defaults from the services."""
 
+    truncate_prompt_tokens: Integer | None = None
+    """Keep only so many of the prompt's last tokens. -1: as many as leave room for the answer."""
     n: Integer = 1
     seed: Integer | None = None
     """Any signed 64-bit integer. Unset: a random one, which the reply reports."""
@@ -178,6 +180,8 @@ class GenerationBody(Body):
 
     prompt_logprobs: Integer | None = None
     """Score the prompt, with this many alternatives for each token."""
+    prompt_logprobs_temperature: float | None = None
+    """The temperature that the prompt is scored at. Unset: 1."""
     logprobs_mode: Literal["raw", "processed"] | None = None
     """The model's own distribution, or the one that was sampled from."""
     add_special_tokens: bool | None = None
@@ -188,6 +192,8 @@ class GenerationBody(Body):
     return_speculation: bool = False
     """Add `drafted` to each choice: whether each token was an accepted draft token."""
 
+    prediction: dict[str, Any] | None = None
+    """The expected answer, which changes only the speed. Its `content` is a text, or token ids."""
     speculate: bool | None = None
     """False turns speculation off, which changes only the speed."""
     priority: Integer | None = None

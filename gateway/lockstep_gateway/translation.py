@@ -91,6 +91,7 @@ def _job(prompts: list[Prompt], body: GenerationBody, settings: Settings) -> Job
     given = {name: it for name in _SAME_IN_BOTH if (it := getattr(body, name)) is not None}
     job = Job(prompts, cast(Options, given), {})
     job.options.setdefault("logprobs_mode", settings.logprobs_mode)
+    job.options["follow_updates"] = True
     job.options["timeout"] = settings.max_request_seconds
     if body.max_completion_tokens is not None:
         job.options["max_tokens"] = body.max_completion_tokens

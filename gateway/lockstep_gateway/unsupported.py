@@ -48,7 +48,6 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "spaces_between_special_tokens": (False,),
         "structural_tag": (),
         "thinking_token_budget": (-1,),
-        "truncate_prompt_tokens": (),
         "use_beam_search": (False,),
         "vllm_xargs": ({},),
         "watermarking": (False,),
@@ -117,6 +116,7 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "previous_response_id": (),
         # Those that one route has and the other lacks
         "echo": (False,),
+        "truncate_prompt_tokens": (),
         "top_logprobs": (0,),
         "continue_final_message": (False,),
         "tool_choice": ("none", "auto"),

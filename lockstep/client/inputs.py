@@ -45,6 +45,10 @@ Prompt: TypeAlias = str | Sequence[int] | Chat
 class Options(TypedDict, total=False):
     """How to generate. The names are OpenAI's and vLLM's; None is the same as leaving one out."""
 
+    adapter: str | None
+    """The name of a LoRA adapter. Default: the base model."""
+    truncate_prompt_tokens: int | None
+    """Keep only so many of the prompt's last tokens. -1: as many as leave room for `max_tokens`."""
     n: int
     """Samples of each prompt. Default: 1."""
     seed: int | None
@@ -77,6 +81,8 @@ class Options(TypedDict, total=False):
     """Alternatives for each generated token. Its own logprob and rank always come."""
     prompt_logprobs: int | None
     """Score the prompt, with this many alternatives for each token."""
+    prompt_logprobs_temperature: float
+    """The temperature that the prompt is scored at. Default: 1."""
     logprobs_mode: Literal["raw", "processed"]
     """The model's own distribution (default), or the one that was sampled from."""
     echo: bool
@@ -86,6 +92,9 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool
     """Default: true."""
 
+    prediction: str | Sequence[int] | Mapping[str, Any] | None
+    """The expected answer, which changes only the speed: a text, ids, or OpenAI's
+    `{"type": "content", "content": ...}`."""
     speculate: bool
     """False turns speculation off, which changes only the speed."""
     priority: int
@@ -95,6 +104,9 @@ class Options(TypedDict, total=False):
     request_id: str
     """Appears in the client's and the generator's logs. The services share their work evenly
     between ids. Default: a random one."""
+    follow_updates: bool
+    """False fails the request where it would meet other weights than it was sent to.
+    Default: true, unless `info` is given."""
     timeout: float | None
     """Seconds for the whole request. The generator is told, and frees the sequences by itself."""
 

@@ -1,9 +1,11 @@
 """What a caller gets back. Types made once a token are not frozen: that triples their cost."""
 
-from dataclasses import dataclass, field
+import hashlib
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from lockstep.client.inputs import Message
+from lockstep.errors import InvalidRequestError
 
 
 @dataclass(slots=True)
@@ -47,6 +49,15 @@ class ToolCall:
     """The text of a JSON object."""
 
 
+@dataclass(frozen=True, slots=True)
+class FingerprintChange:
+    """The weights were updated while a choice was paused."""
+
+    first_token: int
+    """The position, among the choice's generated tokens, of the first under the new weights."""
+    system_fingerprint: str
+
+
 @dataclass(slots=True)
 class Choice:
     """One sample of one prompt or, in a stream, the next part of it."""
@@ -56,8 +67,8 @@ class Choice:
     text: str
     """All that was generated, reasoning and calls included."""
     tokens: list[Token]
-    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
-    """Set in a choice's last part."""
+    finish_reason: Literal["stop", "length", "tool_calls", "abort"] | None = None
+    """Set in a choice's last part. "abort" comes only from `pause("abort")`."""
     stop_reason: str | int | None = None
     """The stop string or stop token that ended it."""
     content: str = ""
@@ -65,11 +76,13 @@ class Choice:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     prompt_ids: list[int] = field(default_factory=list)
-    """This and the fields below are set in a choice's first part."""
+    """This and the next two fields are set in a choice's first part."""
     prompt_text: str = ""
     """Under `echo`."""
     prompt_tokens: list[Token] = field(default_factory=list)
     """Under `prompt_logprobs`."""
+    fingerprints: list[FingerprintChange] = field(default_factory=list)
+    """Empty unless the weights changed. The request's fingerprint holds until the first change."""
 
     @property
     def message(self) -> Message:
@@ -92,6 +105,7 @@ class Choice:
         """Add the part that follows."""
         self.text += part.text
         self.tokens += part.tokens
+        self.fingerprints += part.fingerprints
         self.content += part.content
         self.reasoning += part.reasoning
         for call in part.tool_calls:
@@ -108,6 +122,10 @@ class Usage:
     completion_tokens: int
     cached_tokens: int
     """Prompt tokens that were not computed again."""
+    accepted_prediction_tokens: int = 0
+    """The prediction's tokens that appeared in the answer, summed over the choices."""
+    rejected_prediction_tokens: int = 0
+    """Those that did not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,6 +193,23 @@ class Info:
     generator_fingerprint: str
     system_fingerprint: str
     """Changes when anything that decides ids, logprobs or text does."""
+    adapters: dict[str, str] = field(default_factory=dict)
+    """Each LoRA adapter's generator fingerprint, by its name."""
+
+    def with_adapter(self, name: str) -> "Info":
+        """The same, with the fingerprints that this adapter's answers have."""
+        if name not in self.adapters:
+            loaded = ", ".join(map(repr, self.adapters)) or "none"
+            message = f"There is no adapter {name[:200]!r}; the generator has {loaded}."
+            raise InvalidRequestError(message, "adapter")
+        generator = self.adapters[name]
+        joined = system_fingerprint(self.tokenizer_fingerprint, generator)
+        return replace(self, generator_fingerprint=generator, system_fingerprint=joined)
+
+
+def system_fingerprint(tokenizer_fingerprint: str, generator_fingerprint: str) -> str:
+    both = f"{tokenizer_fingerprint}\n{generator_fingerprint}"
+    return "fp_" + hashlib.sha256(both.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

@@ -6,27 +6,25 @@ from collections import abc
 from contextlib import nullcontext
 from typing import Self
 
-from lockstep._service.limits import check_prompt_length
 from lockstep.client._calls.generating import READ_AHEAD
 from lockstep.client._calls.prompt_scores import PromptScores
 from lockstep.client._calls.sequence import Sequence
 from lockstep.client._replicas.replica import CLOSED
 from lockstep.client._replicas.services import EncodedPrompt, Services
 from lockstep.client._requests import checks, wire
+from lockstep.client._requests.encoding import RequestEncoder
 from lockstep.client._tasks import map_limited
 from lockstep.client.inputs import Chat, Options, Prompt
 from lockstep.client.results import Choice, Completion, Info, Timing, Usage
-from lockstep.errors import DeadlineError, InvalidRequestError, UnavailableError
+from lockstep.errors import DeadlineError, MismatchError, UnavailableError
 
 # A request may have a thousand sequences. These keep its share of the event loop, and of the
 # services' queues, to that of a few small requests.
-_ENCODING_AT_ONCE = 4
 _OPENING_AT_ONCE = 16
 _PARTS_AT_ONCE = 4
 # These bound what waits for the reader: parts, and prompt logprobs in parts that are being made.
 _UNREAD_PARTS = 32
 _UNREAD_PROMPT_LOGPROBS = 2**18
-_MANY_IDS = 1024
 
 
 class AsyncStream:
@@ -50,6 +48,8 @@ class AsyncStream:
         self._services = services
         self._prompts = wire.prompt_list(prompt)
         self._template = wire.template(options)
+        if options.get("follow_updates") is None:
+            self._template.generate.follow_updates = info is None
         self._sent_as = _sent_as(self._prompts[0], self._template)
         self._given_info = info
         self._check_prompt = check_prompt
@@ -71,17 +71,19 @@ class AsyncStream:
 
     def usage(self, index: int | None = None) -> Usage:
         """The tokens in the parts read so far: of one choice, or of all."""
-        if index is not None:
-            sequence = self._sequences[index]
-            cached = sequence.cached_tokens or 0
-            return Usage(len(sequence.prompt_ids), self._token_counts[index], cached)
-        n = self._template.n
-        prompts = [self._sequences[at : at + n] for at in range(0, len(self._sequences), n)]
+        if index is None:
+            n, sequences, counts = self._template.n, self._sequences, self._token_counts
+        else:
+            n, sequences, counts = 1, [self._sequences[index]], [self._token_counts[index]]
+        prompts = [sequences[at : at + n] for at in range(0, len(sequences), n)]
+        accepted = sum(map(Sequence.predicted_among, sequences, counts))
         return Usage(
             sum(len(samples[0].prompt_ids) for samples in prompts),
-            sum(self._token_counts),
+            sum(counts),
             # The sample that computed a prompt is the one that found least of it cached.
             sum(min(each.cached_tokens or 0 for each in samples) for samples in prompts),
+            accepted,
+            len(self._template.generate.prediction_ids) * len(sequences) - accepted,
         )
 
     def timings(self) -> list[Timing]:
@@ -146,11 +148,35 @@ class AsyncStream:
         return part
 
     async def _open(self, deadline: float | None) -> None:
-        self.info = self._given_info or await self._services.info()
-        for prompt in self._prompts:
-            if not isinstance(prompt, str | Chat):
-                self._check_length(len(prompt))
-        prompts = await map_limited(self._prompts, self._encoded, _ENCODING_AT_ONCE)
+        self.info = self._for_adapter(self._given_info or await self._services.info())
+        encoder = RequestEncoder(self._services, self._template, self.info, self._check_prompt)
+        prompts = await encoder.prompts(self._prompts)
+        self._template.generate.prediction_ids.extend(await encoder.prediction())
+        while True:
+            try:
+                return await self._open_sequences(prompts, deadline)
+            except MismatchError:
+                if not await self._follow_update():
+                    raise
+
+    async def _follow_update(self) -> bool:
+        """After an update that came while the request was opening, all its choices begin anew."""
+        for sequence in self._sequences:
+            sequence.cancel()
+        if not self._template.generate.follow_updates:
+            return False
+        old, self.info = self.info, self._for_adapter(await self._services.info())
+        same_text = self.info.tokenizer_fingerprint == old.tokenizer_fingerprint
+        return same_text and self.info.generator_fingerprint != old.generator_fingerprint
+
+    def _for_adapter(self, info: Info) -> Info:
+        adapter = self._template.generate.adapter
+        return info.with_adapter(adapter) if adapter else info
+
+    async def _open_sequences(
+        self, prompts: list[EncodedPrompt | list[int]], deadline: float | None
+    ) -> None:
+        self._sequences = []
         n, request = self._template.n, self._template.generate
         if request.HasField("prompt_logprobs"):
             most = max(len(_ids(it)) for it in prompts) * (1 + request.prompt_logprobs)
@@ -165,7 +191,7 @@ class AsyncStream:
         # The longest goes alone, so that a wrong request is refused once and not sent in a
         # thousand copies.
         longest = max(self._sequences, key=lambda each: len(each.prompt_ids))
-        await longest.open(self.info, deadline)
+        await self._open_one(longest, deadline)
         others = [each for each in self._sequences if each is not longest]
         await map_limited(others, lambda it: self._open_one(it, deadline), _OPENING_AT_ONCE)
 
@@ -173,31 +199,6 @@ class AsyncStream:
         if self._failure:  # The stream was closed while others were opening.
             raise self._failure
         await sequence.open(self.info, deadline)
-
-    async def _encoded(
-        self, prompt: str | Chat | abc.Collection[object]
-    ) -> EncodedPrompt | list[int]:
-        if not isinstance(prompt, str | Chat):
-            if len(prompt) > _MANY_IDS:
-                await asyncio.sleep(0)  # Others run between one long prompt and the next.
-            return checks.token_ids("prompt", prompt)
-        encoded = await self._services.encode(
-            prompt,
-            self._template.add_special_tokens,
-            fingerprint=self.info.tokenizer_fingerprint,
-            answer_schema=self._template.generate.constraint.json_schema,
-            max_model_len=self.info.max_model_len,
-            request_id=self._template.generate.request_id,
-        )
-        self._check_length(len(encoded.ids))
-        return encoded
-
-    def _check_length(self, length: int) -> None:
-        if not length:
-            raise InvalidRequestError("prompt_ids must come to at least one token.", "prompt_ids")
-        check_prompt_length(length, self.info.max_model_len, "prompt_ids")
-        if self._check_prompt:
-            self._check_prompt(length)
 
     def _start_pumps(self, at_least: int) -> None:
         if self._pumps or self._failure:
@@ -239,8 +240,9 @@ def _ids(prompt: EncodedPrompt | list[int]) -> list[int]:
 def _sent_as(prompt: object, template: wire.Template) -> dict[str, str]:
     """The caller's name for each field that a service may refuse."""
     option = template.constraint_option or "tools"
-    if not isinstance(prompt, Chat):
-        return {"prompt_ids": "prompt", "constraint": option}
-    must_call = prompt.tool_choice not in ("auto", "none")
-    constraint = "tools" if must_call else option
-    return {"prompt_ids": "messages", "constraint": constraint, "answer_schema_json": option}
+    names = {"prompt_ids": "prompt", "prediction_ids": "prediction", "constraint": option}
+    if isinstance(prompt, Chat):
+        names |= {"prompt_ids": "messages", "answer_schema_json": option}
+        if prompt.tool_choice not in ("auto", "none"):
+            names["constraint"] = "tools"
+    return names

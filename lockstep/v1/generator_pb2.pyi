@@ -67,6 +67,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """The last token is one of the model's end tokens."""
     FINISH_REASON_STOP_TOKEN: _FinishReason.ValueType  # 3
     """The last token is one of the request's stop_token_ids."""
+    FINISH_REASON_ABORT: _FinishReason.ValueType  # 4
+    """A pause cut it off. Only under follow_updates; its message may have no token."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper): ...
 
@@ -77,6 +79,8 @@ FINISH_REASON_END_TOKEN: FinishReason.ValueType  # 2
 """The last token is one of the model's end tokens."""
 FINISH_REASON_STOP_TOKEN: FinishReason.ValueType  # 3
 """The last token is one of the request's stop_token_ids."""
+FINISH_REASON_ABORT: FinishReason.ValueType  # 4
+"""A pause cut it off. Only under follow_updates; its message may have no token."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -109,6 +113,7 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the model was loaded from."""
     draft_model: _builtins.str
@@ -130,6 +135,10 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     def load(self) -> Global___Load: ...
     @_builtins.property
     def totals(self) -> Global___Totals: ...
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]:
+        """The LoRA adapters that are loaded."""
+
     def __init__(
         self,
         *,
@@ -144,14 +153,38 @@ class GeneratorServiceGetInfoResponse(_message.Message):
         backend: _builtins.str = ...,
         load: Global___Load | None = ...,
         totals: Global___Totals | None = ...,
+        adapters: _abc.Iterable[Global___Adapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "totals", b"totals", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "totals", b"totals", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GeneratorServiceGetInfoResponse: _TypeAlias = GeneratorServiceGetInfoResponse  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    fingerprint: _builtins.str
+    """Of this adapter on the present weights."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -243,6 +276,10 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CONSTRAINT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    PREDICTION_IDS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_TEMPERATURE_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    FOLLOW_UPDATES_FIELD_NUMBER: _builtins.int
     sample_index: _builtins.int
     """Tells apart the samples of one prompt under one seed."""
     max_tokens: _builtins.int
@@ -256,7 +293,7 @@ class GenerateRequest(_message.Message):
     prompt_logprobs: _builtins.int
     """Unset: the prompt is not scored. Otherwise the alternatives for each prompt token."""
     logprobs_mode: Global___LogprobsMode.ValueType
-    """Applies to generated tokens. Prompt logprobs are always raw."""
+    """Applies to generated tokens. Of the sampling settings, none applies to prompt logprobs."""
     speculate: _builtins.bool
     """False turns speculation off for this sequence, which changes only its speed."""
     cache_salt: _builtins.str
@@ -267,6 +304,12 @@ class GenerateRequest(_message.Message):
     """
     priority: _builtins.int
     """Lower runs sooner. It changes no bit."""
+    prompt_logprobs_temperature: _builtins.float
+    """The temperature that the prompt is scored at. Unset: 1."""
+    adapter: _builtins.str
+    """The name of a LoRA adapter; empty for the base model. Fingerprints are then the adapter's."""
+    follow_updates: _builtins.bool
+    """The caller reads `GenerateResponse.fingerprint`, so the sequence may go on under new weights."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Used as given: nothing is added. At least one."""
@@ -279,6 +322,10 @@ class GenerateRequest(_message.Message):
     def resume(self) -> Global___Resume: ...
     @_builtins.property
     def constraint(self) -> Global___Constraint: ...
+    @_builtins.property
+    def prediction_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The expected output, as a source of guesses. It changes no bit. At most max_model_len ids."""
+
     def __init__(
         self,
         *,
@@ -298,21 +345,29 @@ class GenerateRequest(_message.Message):
         request_id: _builtins.str = ...,
         constraint: Global___Constraint | None = ...,
         priority: _builtins.int = ...,
+        prediction_ids: _abc.Iterable[_builtins.int] | None = ...,
+        prompt_logprobs_temperature: _builtins.float | None = ...,
+        adapter: _builtins.str = ...,
+        follow_updates: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_speculate", b"_speculate", "constraint", b"constraint", "max_tokens", b"max_tokens", "prompt_logprobs", b"prompt_logprobs", "resume", b"resume", "sampling", b"sampling", "speculate", b"speculate"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_temperature", b"_prompt_logprobs_temperature", "_speculate", b"_speculate", "constraint", b"constraint", "max_tokens", b"max_tokens", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_temperature", b"prompt_logprobs_temperature", "resume", b"resume", "sampling", b"sampling", "speculate", b"speculate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_speculate", b"_speculate", "cache_salt", b"cache_salt", "constraint", b"constraint", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "resume", b"resume", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_temperature", b"_prompt_logprobs_temperature", "_speculate", b"_speculate", "adapter", b"adapter", "cache_salt", b"cache_salt", "constraint", b"constraint", "follow_updates", b"follow_updates", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prediction_ids", b"prediction_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_temperature", b"prompt_logprobs_temperature", "request_id", b"request_id", "resume", b"resume", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs_temperature: _TypeAlias = _typing.Literal["prompt_logprobs_temperature"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs_temperature: _TypeAlias = _typing.Literal["_prompt_logprobs_temperature", b"_prompt_logprobs_temperature"]  # noqa: Y015
     _WhichOneofReturnType__speculate: _TypeAlias = _typing.Literal["speculate"]  # noqa: Y015
     _WhichOneofArgType__speculate: _TypeAlias = _typing.Literal["_speculate", b"_speculate"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs_temperature) -> _WhichOneofReturnType__prompt_logprobs_temperature | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__speculate) -> _WhichOneofReturnType__speculate | None: ...
 
@@ -506,6 +561,9 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """Set when the weights have changed: this message's tokens, and later ones, are of this fingerprint."""
     @_builtins.property
     def start(self) -> Global___Start:
         """In the first message only."""
@@ -529,10 +587,11 @@ class GenerateResponse(_message.Message):
         prompt_tokens: _abc.Iterable[Global___Token] | None = ...,
         tokens: _abc.Iterable[Global___Token] | None = ...,
         finish: Global___Finish | None = ...,
+        fingerprint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "prompt_tokens", b"prompt_tokens", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "finish", b"finish", "prompt_tokens", b"prompt_tokens", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -574,6 +633,7 @@ class Token(_message.Message):
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
+    PREDICTED_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     logprob: _builtins.float
     """Probability zero is -infinity."""
@@ -581,6 +641,8 @@ class Token(_message.Message):
     """From 1. Of equally likely tokens the lowest id ranks first."""
     drafted: _builtins.bool
     """Whether this token was a guess that the target kept."""
+    predicted: _builtins.bool
+    """Whether prediction_ids foresaw this token. Unlike `drafted`, it depends on the request alone."""
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The best tokens at this position, best first. They need not include `id`."""
@@ -596,10 +658,11 @@ class Token(_message.Message):
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         drafted: _builtins.bool = ...,
+        predicted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "id", b"id", "logprob", b"logprob", "rank", b"rank", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "id", b"id", "logprob", b"logprob", "predicted", b"predicted", "rank", b"rank", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

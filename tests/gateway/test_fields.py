@@ -78,7 +78,6 @@ def test_a_field_that_would_change_the_output_is_refused(gateway, path, name, ha
 def test_each_field_of_the_openai_package_is_taken_refused_or_without_effect():
     without_effect = {
         "metadata",
-        "prediction",
         "safety_identifier",
         "service_tier",
         "store",

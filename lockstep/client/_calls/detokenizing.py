@@ -131,7 +131,7 @@ def _rows(arrivals: Arrivals) -> pb.DetokenizeRequest:
     add_row = request.rows.add
     for token in arrivals.tokens:
         add_row(id=token.id, top_ids=token.top_ids[:])
-    if arrivals.finish == generator_pb2.FINISH_REASON_LENGTH:
+    if arrivals.finish in (generator_pb2.FINISH_REASON_LENGTH, generator_pb2.FINISH_REASON_ABORT):
         request.ending = pb.ENDING_LENGTH
     elif arrivals.finish:
         request.ending = pb.ENDING_STOP_TOKEN

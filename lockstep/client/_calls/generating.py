@@ -44,6 +44,8 @@ class Generating:
         self.first_token_at = self.last_token_at = 0.0
         # All that has arrived, which is what a resumed call must be told.
         self.output_ids: list[int] = []
+        self.predicted: list[int] = []  # The positions in it that the prediction foresaw.
+        self.fingerprints: dict[int, str] = {}  # Where in it the weights changed, and to what.
         self._prompt_rows = 0
         self._finished = False
         self._request = request
@@ -137,8 +139,13 @@ class Generating:
             self.first_token_at = self.last_token_at
             self._prompt_rows += len(message.prompt_tokens)
             arrivals.prompt_tokens += message.prompt_tokens[:]
+        if fingerprint := message.fingerprint:
+            self.fingerprints[len(self.output_ids)] = fingerprint
+            self._request.resume.fingerprint = self._failover.fingerprint = fingerprint
         arrivals.tokens += tokens
         for token in tokens:
+            if token.predicted:
+                self.predicted.append(len(self.output_ids))
             self.output_ids.append(token.id)
         if message.HasField("finish"):
             arrivals.finish, self._finished = message.finish.reason, True

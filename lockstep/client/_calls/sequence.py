@@ -1,5 +1,6 @@
 """One sample of one prompt: the generator's ids go through the tokenizer and come out as parts."""
 
+from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager
 
@@ -8,7 +9,16 @@ from lockstep.client._calls.generating import Generating
 from lockstep.client._calls.prompt_scores import PromptScores
 from lockstep.client._replicas.services import EncodedPrompt, Services
 from lockstep.client._requests.wire import Template
-from lockstep.client.results import Alternative, Choice, Info, Timing, Token, ToolCall
+from lockstep.client.results import (
+    Alternative,
+    Choice,
+    FingerprintChange,
+    Info,
+    Timing,
+    Token,
+    ToolCall,
+    system_fingerprint,
+)
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
 
@@ -33,11 +43,17 @@ class Sequence:
         self._generating: Generating | None = None
         self._detokenizing: Detokenizing | None = None
         self._first_part: Choice | None = None
+        self._tokenizer_fingerprint = ""
+        self._final_tokens = 0
 
     @property
     def cached_tokens(self) -> int | None:
         """None until the generator has begun."""
         return None if self._generating is None else self._generating.cached_tokens
+
+    def predicted_among(self, count: int) -> int:
+        """How many of its first `count` tokens the prediction foresaw."""
+        return 0 if self._generating is None else bisect_left(self._generating.predicted, count)
 
     def timing(self, began: float) -> Timing | None:
         """None until a token has come."""
@@ -58,6 +74,7 @@ class Sequence:
         if self._grammar:
             request.constraint.grammar = self._grammar
         request.resume.fingerprint = info.generator_fingerprint
+        self._tokenizer_fingerprint = info.tokenizer_fingerprint
         self._generating = Generating(self._services.generators, request, deadline)
         await self._generating.wait_until_accepted()
 
@@ -123,12 +140,15 @@ class Sequence:
         if not scores and not arrivals.finish:
             return False
         part.tokens = _tokens(response.pieces[:], scores)
+        self._note_fingerprints(part)
         # The generator overruns a stop string by as much as timing allows, so the tokenizer's
         # cut comes before whatever the generator says.
         if response.HasField("stop"):
             part.finish_reason, part.stop_reason = "stop", response.stop
         elif arrivals.finish == generator_pb2.FINISH_REASON_LENGTH:
             part.finish_reason = "length"
+        elif arrivals.finish == generator_pb2.FINISH_REASON_ABORT:
+            part.finish_reason = "abort"
         elif arrivals.finish == generator_pb2.FINISH_REASON_STOP_TOKEN:
             part.finish_reason, part.stop_reason = "stop", arrivals.tokens[-1].id
         elif arrivals.finish:
@@ -139,11 +159,19 @@ class Sequence:
             _add_delta(part, response.delta)
         return True
 
+    def _note_fingerprints(self, part: Choice) -> None:
+        assert self._generating is not None
+        first, self._final_tokens = self._final_tokens, self._final_tokens + len(part.tokens)
+        for position, generator in self._generating.fingerprints.items():
+            if first <= position < self._final_tokens:
+                joined = system_fingerprint(self._tokenizer_fingerprint, generator)
+                part.fingerprints.append(FingerprintChange(position, joined))
+
     def _opening(self, info: Info) -> tokenizer_pb2.DetokenizeRequest:
         request = tokenizer_pb2.DetokenizeRequest(open=self._template.open)
         request.open.fingerprint = info.tokenizer_fingerprint
         request.open.prompt_ids.extend(self.prompt_ids)
-        if isinstance(self._prompt, EncodedPrompt):
+        if isinstance(self._prompt, EncodedPrompt) and self._prompt.offsets:
             request.open.prompt_text = self._prompt.text
             request.open.prompt_offsets.extend(self._prompt.offsets)
         if self._reading is not None:

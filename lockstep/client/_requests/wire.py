@@ -11,6 +11,7 @@ from google.protobuf.message import Message as ProtobufMessage
 
 from lockstep.client._requests import checks, constraints
 from lockstep.client._requests.chats import chat_message
+from lockstep.client._requests.prediction import prediction
 from lockstep.client.inputs import Chat, Options, Prompt
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import generator_pb2, tokenizer_pb2
@@ -31,6 +32,9 @@ class Template:
     timeout: float | None
     constraint_option: str | None
     """The option that `generate.constraint` came from."""
+    truncate_prompt_tokens: int | None
+    prediction: str | list[int]
+    """As given. It becomes `generate.prediction_ids` once the tokenizer is known."""
 
 
 def template(options: Options) -> Template:
@@ -63,6 +67,8 @@ def template(options: Options) -> Template:
         given.get("add_special_tokens"),
         given.get("timeout"),
         constraining[0] if constraining else None,
+        given.get("truncate_prompt_tokens"),
+        given.get("prediction") or [],
     )
 
 
@@ -104,6 +110,12 @@ def _top_k(param: str, value: object) -> int:
     return max(checks.integer(param, value, low=-1), 0)
 
 
+def _truncate_prompt_tokens(param: str, value: object) -> int:
+    if not (kept := checks.integer(param, value, low=-1)):
+        raise checks.refusal(param, "at least 1, or -1", value)
+    return kept
+
+
 def _timeout(param: str, value: object) -> float:
     if not 0 < (seconds := checks.number(param, value)) <= _LONGEST_TIMEOUT:
         raise checks.refusal(param, f"above 0 and at most {_LONGEST_TIMEOUT}", value)
@@ -131,6 +143,8 @@ def _logprobs_mode(param: str, value: object) -> int:
 
 _CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
     {
+        "adapter": checks.text,
+        "truncate_prompt_tokens": _truncate_prompt_tokens,
         "n": partial(checks.integer, low=1),
         "seed": partial(checks.integer, low=-(2**63), high=2**63 - 1),
         "temperature": checks.number,
@@ -151,14 +165,17 @@ _CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
         "structured_outputs": constraints.structured_outputs,
         "logprobs": checks.integer,
         "prompt_logprobs": checks.integer,
+        "prompt_logprobs_temperature": checks.number,
         "logprobs_mode": _logprobs_mode,
         "echo": checks.switch,
         "add_special_tokens": checks.switch,
         "skip_special_tokens": checks.switch,
+        "prediction": prediction,
         "speculate": checks.switch,
         "priority": partial(checks.integer, low=-(2**63), high=2**63 - 1),
         "cache_salt": checks.text,
         "request_id": checks.text,
+        "follow_updates": checks.switch,
         "timeout": _timeout,
     }
 )
