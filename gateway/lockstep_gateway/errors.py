@@ -15,7 +15,7 @@ from lockstep.errors import (
     OverloadedError,
     UnavailableError,
 )
-from lockstep_gateway.responses import json_response
+from lockstep_gateway.sending import json_response
 
 
 class UnknownModelError(InvalidRequestError):

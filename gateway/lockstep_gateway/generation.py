@@ -20,8 +20,8 @@ from lockstep_gateway.metrics import Metrics
 from lockstep_gateway.replies import Asked, Reply
 from lockstep_gateway.reply_size import ReplySize
 from lockstep_gateway.request_log import CALLER_LEFT, entry_of
-from lockstep_gateway.responses import EventWriter, WhileConnected, send_json
 from lockstep_gateway.schemas import GenerationBody
+from lockstep_gateway.sending import EventWriter, WhileConnected, send_json
 from lockstep_gateway.served_model import ServedModel
 from lockstep_gateway.translation import Job
 from lockstep_gateway.writing import ReplyWriter

@@ -19,8 +19,8 @@ from lockstep_gateway.body import BodyReader, RawBody
 from lockstep_gateway.generation import Generation
 from lockstep_gateway.metrics import Metrics
 from lockstep_gateway.replies import ChatReply, CompletionReply
-from lockstep_gateway.responses import WhileConnected, json_response, send_json
 from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from lockstep_gateway.sending import WhileConnected, json_response, send_json
 from lockstep_gateway.served_model import ServedModel
 from lockstep_gateway.translation import chat_job, completion_job, highest_id, tokenize_prompt
 

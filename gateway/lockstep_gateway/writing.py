@@ -15,7 +15,7 @@ import orjson
 from lockstep.client import AsyncStream, Choice, Token
 from lockstep_gateway.replies import Json, Reply
 from lockstep_gateway.reply_size import ReplySize
-from lockstep_gateway.responses import EventWriter
+from lockstep_gateway.sending import EventWriter
 
 Columns = dict[str, list[bytes]]
 """By field: pieces of JSON that join into the list's first items, without its brackets."""
