@@ -26,11 +26,11 @@ install: .venv/.installed
 	touch $@
 
 .venv/.installed-dev: .venv/.installed
-	$(PIP) --editable '.[generator,dev]'
+	$(PIP) --editable '.[generator,train,dev]'
 	touch $@
 
 .venv/.installed-cuda: .venv/.installed-dev
-	$(PIP) --editable '.[generator,dev,cuda]'
+	$(PIP) --editable '.[generator,train,dev,cuda]'
 	touch $@
 
 # It compiles llama.cpp for this CPU, which takes some minutes.

@@ -96,12 +96,14 @@ class AsyncStream:
         self._start_pumps(1 if self._template.open.stop else READ_AHEAD)
         return self
 
-    async def collect(self) -> Completion:
-        """Read the whole stream and join each choice's parts."""
+    async def collect(self, on_finish: abc.Callable[[], object] | None = None) -> Completion:
+        """Read the whole stream and join each choice's parts, calling `on_finish` as each ends."""
         choices: dict[int, Choice] = {}
         async for part in await self.batched():
             if choices.setdefault(part.index, part) is not part:
                 choices[part.index].extend(part)
+            if on_finish and part.finish_reason:
+                on_finish()
         ordered = [choices[index] for index in sorted(choices)]
         return Completion(ordered, self.usage(), self.seed, self.info.system_fingerprint)
 
