@@ -5,12 +5,15 @@ from typing import Any, ClassVar, NoReturn
 import grpc
 
 __all__ = [
+    "AbortedError",
     "AuthenticationError",
     "DeadlineError",
     "InvalidRequestError",
     "LockstepError",
     "MismatchError",
+    "NotFoundError",
     "OverloadedError",
+    "PermissionDeniedError",
     "UnavailableError",
 ]
 
@@ -65,6 +68,24 @@ class AuthenticationError(LockstepError):
     status = grpc.StatusCode.UNAUTHENTICATED
 
 
+class PermissionDeniedError(LockstepError):
+    """The service was started without the flag that allows this call."""
+
+    status = grpc.StatusCode.PERMISSION_DENIED
+
+
+class NotFoundError(InvalidRequestError):
+    """No adapter has that name."""
+
+    status = grpc.StatusCode.NOT_FOUND
+
+
+class AbortedError(LockstepError):
+    """A pause in the mode `abort` ended the request."""
+
+    status = grpc.StatusCode.ABORTED
+
+
 class DeadlineError(LockstepError):
     """The request's time ran out."""
 
@@ -87,6 +108,9 @@ def from_rpc_error(error: grpc.aio.AioRpcError) -> LockstepError:
         OverloadedError,
         UnavailableError,
         AuthenticationError,
+        PermissionDeniedError,
+        NotFoundError,
+        AbortedError,
         DeadlineError,
     )
     kind = next((kind for kind in kinds if kind.status == error.code()), LockstepError)

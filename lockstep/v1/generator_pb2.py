@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from lockstep.v1 import weights_pb2 as lockstep_dot_v1_dot_weights__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blockstep/v1/generator.proto\x12\x0blockstep.v1\" \n\x1eGeneratorServiceGetInfoRequest\"\xca\x02\n\x1fGeneratorServiceGetInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x64raft_model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x17\n\x0fvocabulary_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rend_token_ids\x18\x06 \x03(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x14\n\x0cmax_logprobs\x18\x08 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\t \x01(\t\x12\x1f\n\x04load\x18\n \x01(\x0b\x32\x11.lockstep.v1.Load\x12#\n\x06totals\x18\x0b \x01(\x0b\x32\x13.lockstep.v1.Totals\x12&\n\x08\x61\x64\x61pters\x18\x0c \x03(\x0b\x32\x14.lockstep.v1.Adapter\",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"e\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x13\n\x0btotal_pages\x18\x04 \x01(\r\"\x9c\x01\n\x06Totals\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x03 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x04 \x01(\x04\x12\x0f\n\x07guesses\x18\x05 \x01(\x04\x12\x14\n\x0ckept_guesses\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\"\xff\x04\n\x0fGenerateRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.lockstep.v1.Sampling\x12\x14\n\x0csample_index\x18\x03 \x01(\r\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x10\n\x08logprobs\x18\x08 \x01(\r\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x30\n\rlogprobs_mode\x18\n \x01(\x0e\x32\x19.lockstep.v1.LogprobsMode\x12\x16\n\tspeculate\x18\x0b \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0c \x01(\t\x12#\n\x06resume\x18\r \x01(\x0b\x32\x13.lockstep.v1.Resume\x12\x12\n\nrequest_id\x18\x0e \x01(\t\x12+\n\nconstraint\x18\x0f \x01(\x0b\x32\x17.lockstep.v1.Constraint\x12\x10\n\x08priority\x18\x10 \x01(\x12\x12\x16\n\x0eprediction_ids\x18\x11 \x03(\r\x12(\n\x1bprompt_logprobs_temperature\x18\x12 \x01(\x01H\x03\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x13 \x01(\t\x12\x16\n\x0e\x66ollow_updates\x18\x14 \x01(\x08\x42\r\n\x0b_max_tokensB\x12\n\x10_prompt_logprobsB\x0c\n\n_speculateB\x1e\n\x1c_prompt_logprobs_temperature\"w\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12&\n\x06\x63hoice\x18\x04 \x01(\x0b\x32\x14.lockstep.v1.ChoicesH\x00\x42\x06\n\x04kind\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xe5\x02\n\x08Sampling\x12\x11\n\x04seed\x18\x01 \x01(\x12H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x38\n\nlogit_bias\x18\t \x03(\x0b\x32$.lockstep.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\"F\n\x06Resume\x12\x12\n\noutput_ids\x18\x01 \x03(\r\x12\x13\n\x0bprompt_rows\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"\xbe\x01\n\x10GenerateResponse\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.lockstep.v1.Start\x12)\n\rprompt_tokens\x18\x02 \x03(\x0b\x32\x12.lockstep.v1.Token\x12\"\n\x06tokens\x18\x03 \x03(\x0b\x32\x12.lockstep.v1.Token\x12#\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.lockstep.v1.Finish\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\"A\n\x05Start\x12\x0c\n\x04seed\x18\x01 \x01(\x12\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"}\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x0f\n\x07\x64rafted\x18\x06 \x01(\x08\x12\x11\n\tpredicted\x18\x07 \x01(\x08\"\x88\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.lockstep.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\routput_tokens\x18\x03 \x01(\r\x12\x0f\n\x07guesses\x18\x04 \x01(\r\x12\x14\n\x0ckept_guesses\x18\x05 \x01(\r*a\n\x0cLogprobsMode\x12\x1d\n\x19LOGPROBS_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11LOGPROBS_MODE_RAW\x10\x01\x12\x1b\n\x17LOGPROBS_MODE_PROCESSED\x10\x02*\x9b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x02\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x03\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x04\x32\xc3\x01\n\x10GeneratorService\x12\x64\n\x07GetInfo\x12+.lockstep.v1.GeneratorServiceGetInfoRequest\x1a,.lockstep.v1.GeneratorServiceGetInfoResponse\x12I\n\x08Generate\x12\x1c.lockstep.v1.GenerateRequest\x1a\x1d.lockstep.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1blockstep/v1/generator.proto\x12\x0blockstep.v1\x1a\x19lockstep/v1/weights.proto\" \n\x1eGeneratorServiceGetInfoRequest\"\xf6\x02\n\x1fGeneratorServiceGetInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\x13\n\x0b\x64raft_model\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x17\n\x0fvocabulary_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\r\x12\x15\n\rend_token_ids\x18\x06 \x03(\r\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x14\n\x0cmax_logprobs\x18\x08 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\t \x01(\t\x12\x1f\n\x04load\x18\n \x01(\x0b\x32\x11.lockstep.v1.Load\x12#\n\x06totals\x18\x0b \x01(\x0b\x32\x13.lockstep.v1.Totals\x12&\n\x08\x61\x64\x61pters\x18\x0c \x03(\x0b\x32\x14.lockstep.v1.Adapter\x12*\n\x07weights\x18\r \x01(\x0b\x32\x19.lockstep.v1.WeightsState\",\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\"e\n\x04Load\x12\x19\n\x11running_sequences\x18\x01 \x01(\r\x12\x19\n\x11waiting_sequences\x18\x02 \x01(\r\x12\x12\n\nused_pages\x18\x03 \x01(\r\x12\x13\n\x0btotal_pages\x18\x04 \x01(\r\"\x9c\x01\n\x06Totals\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x03 \x01(\x04\x12\x0e\n\x06\x64rafts\x18\x04 \x01(\x04\x12\x0f\n\x07guesses\x18\x05 \x01(\x04\x12\x14\n\x0ckept_guesses\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\"\xff\x04\n\x0fGenerateRequest\x12\x12\n\nprompt_ids\x18\x01 \x03(\r\x12\'\n\x08sampling\x18\x02 \x01(\x0b\x32\x15.lockstep.v1.Sampling\x12\x14\n\x0csample_index\x18\x03 \x01(\r\x12\x17\n\nmax_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x12\n\nignore_eos\x18\x06 \x01(\x08\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x10\n\x08logprobs\x18\x08 \x01(\r\x12\x1c\n\x0fprompt_logprobs\x18\t \x01(\rH\x01\x88\x01\x01\x12\x30\n\rlogprobs_mode\x18\n \x01(\x0e\x32\x19.lockstep.v1.LogprobsMode\x12\x16\n\tspeculate\x18\x0b \x01(\x08H\x02\x88\x01\x01\x12\x12\n\ncache_salt\x18\x0c \x01(\t\x12#\n\x06resume\x18\r \x01(\x0b\x32\x13.lockstep.v1.Resume\x12\x12\n\nrequest_id\x18\x0e \x01(\t\x12+\n\nconstraint\x18\x0f \x01(\x0b\x32\x17.lockstep.v1.Constraint\x12\x10\n\x08priority\x18\x10 \x01(\x12\x12\x16\n\x0eprediction_ids\x18\x11 \x03(\r\x12(\n\x1bprompt_logprobs_temperature\x18\x12 \x01(\x01H\x03\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x13 \x01(\t\x12\x16\n\x0e\x66ollow_updates\x18\x14 \x01(\x08\x42\r\n\x0b_max_tokensB\x12\n\x10_prompt_logprobsB\x0c\n\n_speculateB\x1e\n\x1c_prompt_logprobs_temperature\"w\n\nConstraint\x12\x15\n\x0bjson_schema\x18\x01 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x02 \x01(\tH\x00\x12\x11\n\x07grammar\x18\x03 \x01(\tH\x00\x12&\n\x06\x63hoice\x18\x04 \x01(\x0b\x32\x14.lockstep.v1.ChoicesH\x00\x42\x06\n\x04kind\"\x18\n\x07\x43hoices\x12\r\n\x05texts\x18\x01 \x03(\t\"\xe5\x02\n\x08Sampling\x12\x11\n\x04seed\x18\x01 \x01(\x12H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x02\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x03\x88\x01\x01\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x38\n\nlogit_bias\x18\t \x03(\x0b\x32$.lockstep.v1.Sampling.LogitBiasEntry\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x07\n\x05_seedB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x15\n\x13_repetition_penalty\"F\n\x06Resume\x12\x12\n\noutput_ids\x18\x01 \x03(\r\x12\x13\n\x0bprompt_rows\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"\xbe\x01\n\x10GenerateResponse\x12!\n\x05start\x18\x01 \x01(\x0b\x32\x12.lockstep.v1.Start\x12)\n\rprompt_tokens\x18\x02 \x03(\x0b\x32\x12.lockstep.v1.Token\x12\"\n\x06tokens\x18\x03 \x03(\x0b\x32\x12.lockstep.v1.Token\x12#\n\x06\x66inish\x18\x04 \x01(\x0b\x32\x13.lockstep.v1.Finish\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\"A\n\x05Start\x12\x0c\n\x04seed\x18\x01 \x01(\x12\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"}\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0f\n\x07top_ids\x18\x04 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x0f\n\x07\x64rafted\x18\x06 \x01(\x08\x12\x11\n\tpredicted\x18\x07 \x01(\x08\"\x88\x01\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.lockstep.v1.FinishReason\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x15\n\routput_tokens\x18\x03 \x01(\r\x12\x0f\n\x07guesses\x18\x04 \x01(\r\x12\x14\n\x0ckept_guesses\x18\x05 \x01(\r*a\n\x0cLogprobsMode\x12\x1d\n\x19LOGPROBS_MODE_UNSPECIFIED\x10\x00\x12\x15\n\x11LOGPROBS_MODE_RAW\x10\x01\x12\x1b\n\x17LOGPROBS_MODE_PROCESSED\x10\x02*\x9b\x01\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x01\x12\x1b\n\x17\x46INISH_REASON_END_TOKEN\x10\x02\x12\x1c\n\x18\x46INISH_REASON_STOP_TOKEN\x10\x03\x12\x17\n\x13\x46INISH_REASON_ABORT\x10\x04\x32\xc3\x01\n\x10GeneratorService\x12\x64\n\x07GetInfo\x12+.lockstep.v1.GeneratorServiceGetInfoRequest\x1a,.lockstep.v1.GeneratorServiceGetInfoResponse\x12I\n\x08Generate\x12\x1c.lockstep.v1.GenerateRequest\x1a\x1d.lockstep.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,40 +34,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_LOGPROBSMODE']._serialized_start=2466
-  _globals['_LOGPROBSMODE']._serialized_end=2563
-  _globals['_FINISHREASON']._serialized_start=2566
-  _globals['_FINISHREASON']._serialized_end=2721
-  _globals['_GENERATORSERVICEGETINFOREQUEST']._serialized_start=44
-  _globals['_GENERATORSERVICEGETINFOREQUEST']._serialized_end=76
-  _globals['_GENERATORSERVICEGETINFORESPONSE']._serialized_start=79
-  _globals['_GENERATORSERVICEGETINFORESPONSE']._serialized_end=409
-  _globals['_ADAPTER']._serialized_start=411
-  _globals['_ADAPTER']._serialized_end=455
-  _globals['_LOAD']._serialized_start=457
-  _globals['_LOAD']._serialized_end=558
-  _globals['_TOTALS']._serialized_start=561
-  _globals['_TOTALS']._serialized_end=717
-  _globals['_GENERATEREQUEST']._serialized_start=720
-  _globals['_GENERATEREQUEST']._serialized_end=1359
-  _globals['_CONSTRAINT']._serialized_start=1361
-  _globals['_CONSTRAINT']._serialized_end=1480
-  _globals['_CHOICES']._serialized_start=1482
-  _globals['_CHOICES']._serialized_end=1506
-  _globals['_SAMPLING']._serialized_start=1509
-  _globals['_SAMPLING']._serialized_end=1866
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1760
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1808
-  _globals['_RESUME']._serialized_start=1868
-  _globals['_RESUME']._serialized_end=1938
-  _globals['_GENERATERESPONSE']._serialized_start=1941
-  _globals['_GENERATERESPONSE']._serialized_end=2131
-  _globals['_START']._serialized_start=2133
-  _globals['_START']._serialized_end=2198
-  _globals['_TOKEN']._serialized_start=2200
-  _globals['_TOKEN']._serialized_end=2325
-  _globals['_FINISH']._serialized_start=2328
-  _globals['_FINISH']._serialized_end=2464
-  _globals['_GENERATORSERVICE']._serialized_start=2724
-  _globals['_GENERATORSERVICE']._serialized_end=2919
+  _globals['_LOGPROBSMODE']._serialized_start=2537
+  _globals['_LOGPROBSMODE']._serialized_end=2634
+  _globals['_FINISHREASON']._serialized_start=2637
+  _globals['_FINISHREASON']._serialized_end=2792
+  _globals['_GENERATORSERVICEGETINFOREQUEST']._serialized_start=71
+  _globals['_GENERATORSERVICEGETINFOREQUEST']._serialized_end=103
+  _globals['_GENERATORSERVICEGETINFORESPONSE']._serialized_start=106
+  _globals['_GENERATORSERVICEGETINFORESPONSE']._serialized_end=480
+  _globals['_ADAPTER']._serialized_start=482
+  _globals['_ADAPTER']._serialized_end=526
+  _globals['_LOAD']._serialized_start=528
+  _globals['_LOAD']._serialized_end=629
+  _globals['_TOTALS']._serialized_start=632
+  _globals['_TOTALS']._serialized_end=788
+  _globals['_GENERATEREQUEST']._serialized_start=791
+  _globals['_GENERATEREQUEST']._serialized_end=1430
+  _globals['_CONSTRAINT']._serialized_start=1432
+  _globals['_CONSTRAINT']._serialized_end=1551
+  _globals['_CHOICES']._serialized_start=1553
+  _globals['_CHOICES']._serialized_end=1577
+  _globals['_SAMPLING']._serialized_start=1580
+  _globals['_SAMPLING']._serialized_end=1937
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1831
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1879
+  _globals['_RESUME']._serialized_start=1939
+  _globals['_RESUME']._serialized_end=2009
+  _globals['_GENERATERESPONSE']._serialized_start=2012
+  _globals['_GENERATERESPONSE']._serialized_end=2202
+  _globals['_START']._serialized_start=2204
+  _globals['_START']._serialized_end=2269
+  _globals['_TOKEN']._serialized_start=2271
+  _globals['_TOKEN']._serialized_end=2396
+  _globals['_FINISH']._serialized_start=2399
+  _globals['_FINISH']._serialized_end=2535
+  _globals['_GENERATORSERVICE']._serialized_start=2795
+  _globals['_GENERATORSERVICE']._serialized_end=2990
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from lockstep.v1 import weights_pb2 as _weights_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -114,6 +115,7 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The hub name or folder that the model was loaded from."""
     draft_model: _builtins.str
@@ -139,6 +141,8 @@ class GeneratorServiceGetInfoResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___Adapter]:
         """The LoRA adapters that are loaded."""
 
+    @_builtins.property
+    def weights(self) -> _weights_pb2.WeightsState: ...
     def __init__(
         self,
         *,
@@ -154,10 +158,11 @@ class GeneratorServiceGetInfoResponse(_message.Message):
         load: Global___Load | None = ...,
         totals: Global___Totals | None = ...,
         adapters: _abc.Iterable[Global___Adapter] | None = ...,
+        weights: _weights_pb2.WeightsState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "totals", b"totals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "totals", b"totals", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "totals", b"totals", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "backend", b"backend", "draft_model", b"draft_model", "end_token_ids", b"end_token_ids", "fingerprint", b"fingerprint", "load", b"load", "max_logprobs", b"max_logprobs", "max_model_len", b"max_model_len", "model", b"model", "totals", b"totals", "vocab_size", b"vocab_size", "vocabulary_hash", b"vocabulary_hash", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
