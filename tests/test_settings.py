@@ -10,6 +10,7 @@ from lockstep.settings import (
     Settings,
     flag_name,
     parse_settings,
+    settings_from_keywords,
     settings_of,
 )
 
@@ -64,6 +65,9 @@ def test_switches(text, value):
         (["--speculate", "²"], {}, "auto, off or a number"),
         (["--dtype", "int8"], {}, "one of auto, bfloat16"),
         (["--max-log", "5"], {}, "unrecognized"),
+        (["--lora", "folder"], {}, "--lora: 'folder' is not NAME=PATH"),
+        (["--lora=a=x", "--lora=a=y"], {}, "--lora: the name 'a' is given to two adapters"),
+        ([], {"LOCKSTEP_LORA": '{"a": 1}'}, "does not give each name a path"),
         ([], {"LOCKSTEP_PORT": "tcp://svc:80"}, "LOCKSTEP_PORT: 'tcp://svc:80'"),
         ([], {"LOCKSTEP_NO_PREFIX_CACHE": "maybe"}, "LOCKSTEP_NO_PREFIX_CACHE"),
     ],
@@ -89,6 +93,54 @@ def test_every_default_survives_the_trip_to_a_child(service):
     assert all(
         getattr(parsed, it.name) == getattr(settings, it.name) for it in settings_of(service)
     )
+
+
+def test_adapters_reach_a_child_whatever_their_paths_hold():
+    adapters = (("a", "runs/lr=1,r=2"), ("org/b", "é x"))
+    settings = parse_settings("serve", [f"--lora={name}={path}" for name, path in adapters], {})
+    assert settings.lora == adapters
+    environment = service_environment("generator", settings, {})
+    assert parse_settings("generator", [], environment).lora == adapters
+    assert parse_settings("serve", [], {"LOCKSTEP_LORA": "a=x,b=y"}).lora == (
+        ("a", "x"),
+        ("b", "y"),
+    )
+
+
+@pytest.mark.parametrize("lora", [{"a": Path("x")}, ["a=x"], "a=x", [("a", "x")]])
+def test_keywords_are_read_as_flags_are(lora):
+    keywords = {"lora": lora, "allow_updates": True, "speculate": 3, "draft": None}
+    expected = Settings(lora=(("a", "x"),), allow_updates=True, speculate=3)
+    assert settings_from_keywords(["generator"], keywords) == expected
+
+
+def test_a_wrong_keyword_is_named():
+    with pytest.raises(ValueError, match="threads: '0' is not an integer from 1"):
+        settings_from_keywords(["generator"], {"threads": 0})
+    with pytest.raises(TypeError, match="no setting 'max_n'"):
+        settings_from_keywords(["generator"], {"max_n": 1})
+
+
+@pytest.mark.parametrize(
+    ("argv", "words"),
+    [
+        ("m -i a", "give -o"),
+        ("-i a -o b", "give a MODEL"),
+        ("m --url http://a -i a -o b", "not both"),
+        ("--url http://a -i a -o b --quantize int8", "--quantize does nothing with --url"),
+    ],
+)
+def test_batch_needs_two_files_and_one_source_of_answers(argv, words, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse_settings("batch", argv.split(), {})
+    assert words in capsys.readouterr().err
+
+
+def test_a_model_or_a_url_among_the_flags_beats_the_other_in_a_variable():
+    environ = {"LOCKSTEP_MODEL": "m", "LOCKSTEP_URL": "http://a"}
+    for argv, expected in (("n", ("n", "")), ("--url=http://b", ("", "http://b"))):
+        settings = parse_settings("verify", [argv, "-i", "a", "-o", "b"], environ)
+        assert (settings.model, settings.url) == expected
 
 
 def documented(setting):

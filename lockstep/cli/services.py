@@ -6,7 +6,7 @@ from dataclasses import fields
 from importlib.util import find_spec
 
 from lockstep._service.startup import StartupError
-from lockstep.settings import Settings, settings_of, variable_name
+from lockstep.settings import Settings, as_variable, settings_of, variable_name
 
 _GENERATOR_MODULES = ("torch", "numba", "llguidance", "safetensors", "psutil", "xxhash")
 
@@ -24,7 +24,7 @@ def service_environment(
     environment = {name: value for name, value in inherited.items() if name not in variables}
     for setting in settings_of(service):
         if (value := getattr(settings, setting.name)) is not None:
-            environment[variable_name(setting.name)] = str(value)
+            environment[variable_name(setting.name)] = as_variable(value)
     return environment
 
 
