@@ -44,6 +44,10 @@ class Request:
     constraint: Constraint | None = None
     priority: int = 0
     request_id: str = ""
+    adapter: str = ""
+    follow_updates: bool = False
+    prediction_ids: tuple[int, ...] = ()
+    prompt_logprobs_temperature: float = 1.0
 
 
 class Token(NamedTuple):
@@ -53,9 +57,11 @@ class Token(NamedTuple):
     top_ids: list[int]
     top_logprobs: list[float]
     drafted: bool = False  # Whether it was a guess that the target kept.
+    predicted: bool = False  # Whether it matches the request's prediction.
 
 
 class FinishReason(enum.Enum):
     LENGTH = enum.auto()
     END_TOKEN = enum.auto()
     STOP_TOKEN = enum.auto()
+    ABORT = enum.auto()

@@ -36,6 +36,7 @@ class Slots(NamedTuple, Generic[Table]):
 
     tokens: Table  # [slots, length]: the prompt, the output, then any guesses
     pages: Table  # [slots, length / PAGE_SIZE]: the page table
+    adapter: Table  # `Adapter.index`, or NO_ADAPTER
     prompt_length: Table
     noise_key: Table  # int64: a hash of the seed and the sample's index
     temperature: Table  # float32; 0 is greedy
@@ -83,6 +84,7 @@ class SlotLayout:
         self.extents = Slots(
             tokens=table(width=limits.max_model_len + 1),
             pages=table(width=pages_for(limits.max_model_len)),
+            adapter=table(),
             prompt_length=table(),
             noise_key=table("int64"),
             temperature=table("float32"),
@@ -116,7 +118,7 @@ class SlotLayout:
 
 
 def write_request(slots: Slots[Array], slot: int, request: Request, limits: Limits) -> None:
-    """Write a request's settings into a slot: all but its tokens, pages and masks."""
+    """Write a request's settings into a slot: all but its tokens, pages, masks and adapter."""
     sampling, stop_ids = request.sampling, limits.stop_ids(request)
     bias = sampling.logit_bias
     slots.prompt_length[slot] = len(request.prompt_ids)

@@ -6,14 +6,18 @@ masks, learning, caching, making updates, and what the caller does between steps
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
+from lockstep.errors import LockstepError
 from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.plan import Outputs
 from lockstep_generator.data.request import Request
+from lockstep_generator.engine.adapters import Adapters
 from lockstep_generator.engine.updates import updates_of
 from lockstep_generator.execution.executor import TargetExecutor
 from lockstep_generator.execution.failures import report
 from lockstep_generator.grammars.compiler import GrammarCompiler
+from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Sequence, State, Update
 from lockstep_generator.scheduling.step import Commit, Step
@@ -31,7 +35,7 @@ class _Launched:
 
 
 class Engine:
-    """Any thread may accept a request. All else belongs to one thread."""
+    """Any thread may accept a request and read fingerprints. All else belongs to one thread."""
 
     def __init__(
         self,
@@ -41,6 +45,7 @@ class Engine:
         speculator: Speculator | None,
         grammars: GrammarCompiler,
         asynchronous: bool,
+        fingerprint: str = "",
     ) -> None:
         """On an `asynchronous` device, a step launches the next before it returns its updates.
 
@@ -48,18 +53,27 @@ class Engine:
         """
         self.limits, self.scheduler, self._grammars = limits, scheduler, grammars
         self._executor, self._speculator, self._asynchronous = executor, speculator, asynchronous
+        self.fingerprint, self.adapters, self.paused = fingerprint, Adapters(), False
         self._launched: _Launched | None = None
+        self._unsent: list[Update] = []  # Made between steps. The next step returns them.
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting or self._launched)
+        """Whether `step` has anything to do."""
+        has_sequences = self.scheduler.running or self.scheduler.waiting
+        return bool(self._unsent or self._launched or (has_sequences and not self.paused))
+
+    def fingerprint_of(self, adapter: str) -> str:
+        """What a request that names this adapter, or none, would begin under."""
+        weights = self.fingerprint
+        return self.adapters.find(adapter).fingerprint(weights) if adapter else weights
 
     def accept(self, request: Request) -> Sequence:
         """The sequence to `add` for a request, or InvalidRequestError."""
         self.limits.check(request)
         constraint = request.constraint
         grammar = self._grammars.compile(constraint, request) if constraint else None
-        return Sequence(request, self.limits, grammar)
+        return self._new_sequence(request, grammar)
 
     async def accept_async(self, request: Request) -> Sequence:
         """The same for an event loop, where compiling a constraint must hold up nobody else."""
@@ -67,15 +81,59 @@ class Engine:
             return self.accept(request)
         self.limits.check(request)
         grammar = await self._grammars.compile_async(request.constraint, request)
-        return Sequence(request, self.limits, grammar)
+        return self._new_sequence(request, grammar)
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
+        self._follow_weights(sequence)  # They may have changed since it was accepted.
 
     def cancel(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
+        self.adapters.release_unused()
+
+    def pause(self) -> None:
+        """Finish the step in flight and launch no other, so the weights may be overwritten."""
+        self.paused = True
+        self._unsent = self.step()
+
+    def resume(self) -> None:
+        self.paused = False
+
+    def reset_prefix_cache(self) -> None:
+        """For the draft too, which has the same pages. Running sequences keep theirs."""
+        self.scheduler.pool.forget_cached()
+
+    def weights_changed(self, fingerprint: str) -> None:
+        """Have every sequence compute its KV cache again, and go on under the new weights.
+
+        One whose caller could not tell where they changed ends with an error instead.
+        """
+        assert self._launched is None, "pause before the weights are overwritten"
+        self.fingerprint = fingerprint
+        self.scheduler.discard_kv_cache()
+        for sequence in list(self.scheduler.waiting):
+            self._follow_weights(sequence)
 
     def step(self) -> list[Update]:
+        """A sequence may have two updates, after a pause."""
+        updates = self._step()
+        self.adapters.release_unused()
+        unsent, self._unsent = self._unsent, []
+        return unsent + updates
+
+    def _new_sequence(self, request: Request, grammar: Grammar | None) -> Sequence:
+        new = partial(Sequence, request, self.limits, grammar, self.fingerprint)
+        return self.adapters.bind(request.adapter, new) if request.adapter else new()
+
+    def _follow_weights(self, sequence: Sequence) -> None:
+        if sequence.weights != self.fingerprint:
+            try:
+                sequence.change_weights(self.fingerprint)
+            except LockstepError as error:
+                self.cancel(sequence)
+                self._unsent.append(Update(sequence, error=error))
+
+    def _step(self) -> list[Update]:
         launched, self._launched = self._launched or self._launch(), None
         if launched is None:
             return []
@@ -97,6 +155,8 @@ class Engine:
         return self._finish(commit)
 
     def _launch(self) -> _Launched | None:
+        if self.paused:
+            return None
         launched = _Launched(self.scheduler.schedule())
         if not launched.step.rows:
             return None

@@ -24,7 +24,11 @@ def updates_of(commit: Commit) -> list[Update]:
         elif live:
             sequence.guesses += guesses
             sequence.kept_guesses += kept_guesses
-            prompt_scores, sequence.unsent_scores = sequence.unsent_scores, []
-            reason = sequence.finish_reason if finished else None
-            updates.append(Update(sequence, prompt_scores, tokens[start:end], reason))
+            update = Update(sequence, sequence.scores_to_send(), tokens[start:end])
+            if finished:
+                update.finish_reason = sequence.finish_reason
+            if sequence.reported_weights != sequence.weights and (update.scores or update.tokens):
+                sequence.reported_weights = sequence.weights
+                update.fingerprint = sequence.fingerprint
+            updates.append(update)
     return updates

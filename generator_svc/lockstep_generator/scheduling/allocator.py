@@ -52,6 +52,12 @@ class Allocator:
             if sequence.state is State.RUNNING:
                 self.grow(sequence, len(sequence.ids))  # One page, at most.
 
+    def requeue_running(self) -> None:
+        """Take every slot and page back. Each request's sequences keep their order."""
+        for sequence in reversed(list(self._queue.running)):
+            self.release(sequence)
+            self._queue.preempt(sequence)
+
     def admit(self, step_tokens: int) -> None:
         """Start waiting sequences, until each request has a step's worth of tokens to compute."""
         queue, table = self._queue, self._table

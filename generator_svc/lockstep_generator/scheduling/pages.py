@@ -11,8 +11,9 @@ import numpy as np
 from lockstep_generator.data.scores import Scores
 
 
-def root_key(salt: str) -> bytes:
-    return hashlib.sha256(b"salt" + salt.encode()).digest()
+def root_key(fingerprint: str, salt: str) -> bytes:
+    """Where the chain of a sequence's page keys starts."""
+    return hashlib.sha256(f"root{fingerprint}:{salt}".encode()).digest()
 
 
 def page_key(previous: bytes, ids: Iterable[int]) -> bytes:
@@ -65,6 +66,13 @@ class PagePool:
         if key not in self._by_key:
             page.key, self._by_key[key] = key, page
         return self._by_key[key]
+
+    def forget_cached(self) -> None:
+        """No page can be found any more. One that is held stays valid for its holders."""
+        self._empty += [page.index for page in self._idle]
+        for page in self._by_key.values():
+            page.key = page.scores = None
+        self._by_key, self._idle = {}, OrderedDict()
 
     def release(self, pages: list[Page]) -> None:
         # Backwards, so that a prefix is evicted from its end.

@@ -46,6 +46,11 @@ class Scheduler:
         self._allocator.release(sequence)
         self._queue.remove(sequence)
 
+    def discard_kv_cache(self) -> None:
+        """Every sequence waits again, to be computed from its start. No step may be running."""
+        self._allocator.requeue_running()
+        self.pool.forget_cached()
+
     def schedule(self) -> Step:
         """The known tokens to compute next. The last step must have been committed."""
         self._allocator.grow_running()

@@ -8,7 +8,8 @@ import enum
 import logging
 from dataclasses import dataclass, field
 
-from lockstep.errors import LockstepError
+from lockstep.errors import LockstepError, MismatchError
+from lockstep_generator.data.adapter import Adapter
 from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.request import FinishReason, Request, Token
 from lockstep_generator.data.scores import Scores
@@ -27,8 +28,18 @@ class State(enum.Enum):
 
 
 class Sequence:
-    def __init__(self, request: Request, limits: Limits, grammar: Grammar | None = None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        limits: Limits,
+        grammar: Grammar | None = None,
+        weights: str = "",
+        adapter: Adapter | None = None,
+    ) -> None:
+        """`weights` is the base model's fingerprint."""
         self.request, self.grammar, self.state = request, grammar, State.WAITING
+        self.weights, self.adapter = weights, adapter
+        self.reported_weights = weights  # The last that its caller has heard of.
         self.ids = [*request.prompt_ids, *request.resumed_ids]
         self.prompt_length = len(request.prompt_ids)
         self.max_length = self.prompt_length + limits.max_tokens(request)
@@ -36,11 +47,10 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.guesses = self.kept_guesses = 0
         self.error: LockstepError | None = None  # The next commit ends the sequence with it.
-        self._keys = [root_key(request.cache_salt)]
+        self._keys = [root_key(self.fingerprint, request.cache_salt)]
         self._grammar_length = len(self.ids)  # How many of the ids the grammar has seen.
 
-        # A position in the prompt.
-        self.next_to_score = 1 + request.resumed_prompt_rows
+        self.next_to_score = 1 + request.resumed_prompt_rows  # A position in the prompt.
         if request.prompt_logprobs is None:
             self.next_to_score = self.prompt_length
         self.unsent_scores: list[Scores] = []
@@ -52,6 +62,11 @@ class Sequence:
 
         self.slot = 0  # This and the pages count only while it is running.
         self.pages: list[Page] = []
+
+    @property
+    def fingerprint(self) -> str:
+        """Of the weights that compute it now, with its adapter."""
+        return self.adapter.fingerprint(self.weights) if self.adapter else self.weights
 
     @property
     def finish_reason(self) -> FinishReason | None:
@@ -66,6 +81,24 @@ class Sequence:
         for start in range((len(self._keys) - 1) * PAGE_SIZE, (page + 1) * PAGE_SIZE, PAGE_SIZE):
             self._keys.append(page_key(self._keys[-1], self.ids[start : start + PAGE_SIZE]))
         return self._keys[page + 1]
+
+    def scores_to_send(self) -> list[Scores]:
+        """Where the weights may change, they wait for the last, so all are of one fingerprint."""
+        if self.request.follow_updates and self.next_to_score < self.prompt_length:
+            return []
+        scores, self.unsent_scores = self.unsent_scores, []
+        return scores
+
+    def change_weights(self, weights: str) -> None:
+        """Go on from its known ids under other weights, or raise. It must hold no pages."""
+        is_scoring = self.unsent_scores or self.next_to_score < self.prompt_length
+        if not self.request.follow_updates or (is_scoring and self.request.resumed_prompt_rows):
+            raise MismatchError("The weights changed during the request. Send it again.")
+        if is_scoring:
+            self.next_to_score = 1
+        self.unsent_scores, self.uncached_scores, self.awaited_page = [], [], None
+        self.weights = weights
+        self._keys = [root_key(self.fingerprint, self.request.cache_salt)]
 
     def advanced_grammar(self) -> Grammar | None:
         """Its grammar after all known ids; None if it has none, or if that has failed.
@@ -93,3 +126,4 @@ class Update:
     tokens: list[Token] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     error: LockstepError | None = None
+    fingerprint: str = ""  # Set on the first update that new weights computed.

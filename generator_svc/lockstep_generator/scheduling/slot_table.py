@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from lockstep_generator.data.adapter import NO_ADAPTER
 from lockstep_generator.data.slots import Array, Extent, SlotLayout, Slots, write_request
 from lockstep_generator.scheduling.pages import Page
 from lockstep_generator.scheduling.sequence import Sequence
@@ -59,6 +60,7 @@ class SlotTable:
         self.is_stop[slot, list(sequence.stop_ids)] = True
 
         write_request(self.tables, slot, request, self._layout.limits)
+        self.tables.adapter[slot] = sequence.adapter.index if sequence.adapter else NO_ADAPTER
         self.tables.tokens[slot, :length] = sequence.ids
         self.tables.pages[slot, : len(sequence.pages)] = [page.index for page in sequence.pages]
         self._edited.append(self._setting_words + slot * self._setting_strides)

@@ -31,19 +31,29 @@ class Inbox:
             self._ready.set()
 
     async def __aiter__(self) -> AsyncIterator[Update]:
-        """Updates up to the last. Those that have piled up come as one."""
+        """Updates up to the last. Those that have piled up under one fingerprint come as one."""
         while await self._ready.wait():
             self._ready.clear()
             parts, self._parts = self._parts, []
             last = parts[-1]
-            scores = [each for part in parts for each in part.scores]
-            tokens = [token for part in parts for token in part.tokens]
-            if scores or tokens or last.finish_reason:
-                yield Update(last.sequence, scores, tokens, last.finish_reason)
+            for update in _merged(parts):
+                if update.scores or update.tokens or update.finish_reason:
+                    yield update
             if last.error:
                 raise last.error
             if last.finish_reason:
                 return
+
+
+def _merged(parts: list[Update]) -> list[Update]:
+    merged: list[Update] = []
+    for part in parts:
+        if part.fingerprint or not merged:
+            merged.append(Update(part.sequence, fingerprint=part.fingerprint))
+        merged[-1].scores += part.scores
+        merged[-1].tokens += part.tokens
+        merged[-1].finish_reason = part.finish_reason
+    return merged
 
 
 class Delivery:

@@ -14,6 +14,7 @@ _REASONS = {
     FinishReason.LENGTH: pb.FINISH_REASON_LENGTH,
     FinishReason.END_TOKEN: pb.FINISH_REASON_END_TOKEN,
     FinishReason.STOP_TOKEN: pb.FINISH_REASON_STOP_TOKEN,
+    FinishReason.ABORT: pb.FINISH_REASON_ABORT,
 }
 # With 1,024 alternatives each, still under the 4 MiB that a gRPC client takes by default.
 _TOKENS_A_MESSAGE = 256
@@ -46,6 +47,14 @@ def read_request(message: pb.GenerateRequest) -> Request:
         constraint=_read_constraint(message.constraint),
         priority=message.priority,
         request_id=message.request_id,
+        adapter=message.adapter,
+        follow_updates=message.follow_updates,
+        prediction_ids=tuple(message.prediction_ids),
+        prompt_logprobs_temperature=(
+            message.prompt_logprobs_temperature
+            if message.HasField("prompt_logprobs_temperature")
+            else 1.0
+        ),
     )
 
 
@@ -68,6 +77,8 @@ def write_update(update: Update) -> Iterator[pb.GenerateResponse]:
         message = pb.GenerateResponse(
             prompt_tokens=prompt_tokens, tokens=map(_write_token, islice(tokens, room))
         )
+        if start == 0:
+            message.fingerprint = update.fingerprint
         if update.finish_reason and start == starts[-1]:
             finish = pb.Finish(
                 reason=_REASONS[update.finish_reason],
@@ -88,4 +99,5 @@ def _write_token(token: Token) -> pb.Token:
         top_ids=token.top_ids,
         top_logprobs=token.top_logprobs,
         drafted=token.drafted,
+        predicted=token.predicted,
     )

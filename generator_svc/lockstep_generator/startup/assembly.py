@@ -71,7 +71,9 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         limits.end_token_ids,
         settings.max_constraint_bytes,
     )
-    return Engine(limits, scheduler, target, speculator, grammars, kernels.asynchronous)
+    return Engine(
+        limits, scheduler, target, speculator, grammars, kernels.asynchronous, models.fingerprint
+    )
 
 
 def _trial_pass(runner: TargetExecutor | DraftExecutor, rows: int, alternatives: int = 0) -> None:
