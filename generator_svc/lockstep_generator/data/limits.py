@@ -29,11 +29,10 @@ class Limits:
     def check(self, request: Request) -> None:
         self._check_lengths(request)
         self._check_ids(request)
-        for name, (low, high) in _RANGES.items():
-            if not low <= (value := getattr(request.sampling, name)) <= high:
-                raise InvalidRequestError(
-                    f"{name} must be from {low} to {high}, not {value}.", name
-                )
+        for name, bounds in _RANGES.items():
+            _check_range(name, getattr(request.sampling, name), *bounds)
+        scored_at = request.prompt_logprobs_temperature
+        _check_range("prompt_logprobs_temperature", scored_at, *_RANGES["temperature"])
         for token, bias in request.sampling.logit_bias.items():
             if not abs(bias) <= _MOST_BIAS:
                 raise InvalidRequestError(
@@ -111,3 +110,8 @@ class Limits:
             raise InvalidRequestError(
                 "stop_token_ids leaves no token to generate before min_tokens.", "stop_token_ids"
             )
+
+
+def _check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InvalidRequestError(f"{name} must be from {low} to {high}, not {value}.", name)

@@ -38,6 +38,7 @@ class Slots(NamedTuple, Generic[Table]):
     pages: Table  # [slots, length / PAGE_SIZE]: the page table
     adapter: Table  # `Adapter.index`, or NO_ADAPTER
     prompt_length: Table
+    prompt_temperature: Table  # float32: what the prompt is scored at; 0 leaves its logits raw
     noise_key: Table  # int64: a hash of the seed and the sample's index
     temperature: Table  # float32; 0 is greedy
     top_k: Table  # 0 is off
@@ -86,6 +87,7 @@ class SlotLayout:
             pages=table(width=pages_for(limits.max_model_len)),
             adapter=table(),
             prompt_length=table(),
+            prompt_temperature=table("float32"),
             noise_key=table("int64"),
             temperature=table("float32"),
             top_k=table(),
@@ -122,6 +124,8 @@ def write_request(slots: Slots[Array], slot: int, request: Request, limits: Limi
     sampling, stop_ids = request.sampling, limits.stop_ids(request)
     bias = sampling.logit_bias
     slots.prompt_length[slot] = len(request.prompt_ids)
+    scored_at = request.prompt_logprobs_temperature
+    slots.prompt_temperature[slot] = 0 if scored_at == 1 or scored_at < _GREEDY_BELOW else scored_at
     slots.noise_key[slot] = noise_key(sampling.seed, request.sample_index)
     slots.temperature[slot] = 0 if sampling.temperature < _GREEDY_BELOW else sampling.temperature
     slots.top_k[slot] = sampling.top_k if sampling.top_k < limits.vocab_size else 0

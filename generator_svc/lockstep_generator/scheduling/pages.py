@@ -28,7 +28,8 @@ class Page:
     index: int
     holders: int = 1
     key: bytes | None = None
-    scores: Scores | None = None  # Of its own tokens.
+    scores: Scores | None = None  # Of its own tokens, at `scored_at`.
+    scored_at: float = 1.0  # A temperature.
 
 
 class PagePool:

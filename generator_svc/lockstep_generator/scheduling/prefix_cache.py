@@ -15,9 +15,7 @@ from lockstep_generator.scheduling.sequence import Sequence
 @dataclass(frozen=True)
 class Match:
     pages: list[Page]
-    next_to_score: (
-        int  # The first prompt token whose score the sequence neither has nor finds here.
-    )
+    next_to_score: int  # The first prompt token that has no score yet, here or in the sequence.
     computed: int  # Where computing starts.
 
 
@@ -86,6 +84,7 @@ class PrefixCache:
             first, last = max(1, index * PAGE_SIZE) - origin, (index + 1) * PAGE_SIZE - origin
             if first >= 0 and last <= len(scores) and not _has_scores(page, sequence):
                 page.scores = Scores.join([scores[first:last]])
+                page.scored_at = sequence.request.prompt_logprobs_temperature
         rest = scores[max(0, filled.stop * PAGE_SIZE - origin) :]
         sequence.uncached_scores = [rest] if len(rest) else []
 
@@ -94,6 +93,10 @@ class PrefixCache:
 
 
 def _has_scores(page: Page, sequence: Sequence) -> bool:
-    """With as many alternatives as the sequence wants."""
-    wanted = sequence.request.prompt_logprobs or 0
-    return page.scores is not None and page.scores.alternatives >= wanted
+    """At the sequence's temperature, and with as many alternatives as it wants."""
+    request = sequence.request
+    return (
+        page.scores is not None
+        and page.scored_at == request.prompt_logprobs_temperature
+        and page.scores.alternatives >= (request.prompt_logprobs or 0)
+    )

@@ -89,6 +89,14 @@ def _penalise(
 
 
 @inline
+def apply_temperature(z: Pointer, size: int, temperature: float) -> None:
+    """Leaves the best logit at 0. It also writes the row's padding, up to a whole vector."""
+    peak = row_max(z, size)
+    for start in range(0, size, LANES):
+        store(z + start, (load(z + start, LANES) - peak) / temperature)
+
+
+@inline
 def _depth(z: Vector) -> Vector:
     """For z ≤ 0, an integer that grows as z falls."""
     return reinterpret(0.0 - z)
@@ -190,9 +198,7 @@ def sample(
 
     temperature, key = own.temperature[0], np.uint64(0)
     if temperature > 0:
-        peak = row_max(z, size)
-        for start in range(0, size, LANES):
-            store(z + start, (load(z + start, LANES) - peak) / temperature)
+        apply_temperature(z, size, temperature)
         _truncate(z, spare, size, own.min_p[0], own.top_k[0], own.top_p[0])
         key = _position_key(own.noise_key[0], own.tokens, length)
     ids[row], margins[row] = _choose(z, size, temperature > 0, key)

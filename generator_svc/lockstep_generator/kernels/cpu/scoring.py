@@ -5,6 +5,8 @@ from math import inf
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp, load_within, log1p, row_max
 from lockstep_generator.kernels.cpu.pointers import Pointer
+from lockstep_generator.kernels.cpu.sampling import apply_temperature
+from lockstep_generator.kernels.cpu.tables import row_of
 from lockstep_generator.kernels.cpu.vectors import (
     LANES,
     any_of,
@@ -32,6 +34,23 @@ def _list_best(logits: Pointer, size: int, count: int, ids: Pointer, values: Poi
                 ids[place], values[place] = ids[place - 1], values[place - 1]
                 place -= 1
             ids[place], values[place] = token, value
+
+
+def scale_prompt_logits(
+    row: int,
+    _: Pointer,
+    logits: Pointer,
+    logits_stride: int,
+    size: int,
+    slots: Pointer,
+    positions: Pointer,
+    tables: Pointer,  # The slot tables, which `row_of` reads.
+) -> None:
+    if slots[row] < 0:
+        return
+    own = row_of(tables, slots[row])
+    if own.prompt_temperature[0] > 0 and positions[row] + 1 < own.prompt_length[0]:
+        apply_temperature(logits + row * logits_stride, size, own.prompt_temperature[0])
 
 
 def score(

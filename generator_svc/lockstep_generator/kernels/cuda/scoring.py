@@ -74,6 +74,36 @@ def _list_best(
         leaders = tl.where(leaders == winner, successor, leaders)
 
 
+@triton.jit(do_not_specialize=["row_slots", "positions"])
+def scale_prompt_logits(
+    logits: Pointer,
+    logits_stride: Scalar,
+    size: Scalar,
+    row_slots: Pointer,
+    positions: Pointer,
+    prompt_lengths: Pointer,
+    temperatures: Pointer,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program a row. The arithmetic is `truncation.scaled`'s, so the bits are sampling's."""
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(row_slots + row)
+    if slot < 0:
+        return
+    temperature = tl.load(temperatures + slot)
+    if (temperature > 0) & (tl.load(positions + row) + 1 < tl.load(prompt_lengths + slot)):
+        logits += row * logits_stride
+        peaks = tl.full((BLOCK,), -INFINITY, tl.float32)
+        for start in range(0, size, BLOCK):
+            peaks = tl.maximum(peaks, load_logits(logits, start + tl.arange(0, BLOCK), size))
+        peak = tl.max(peaks)
+        tl.debug_barrier()  # No thread may write a logit that another has yet to read.
+        for start in range(0, size, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            z = (load_logits(logits, ids, size) - peak) / temperature
+            tl.store(logits + ids, z, mask=ids < size)
+
+
 @triton.jit(
     do_not_specialize=[
         *("ids", "alternatives"),
