@@ -69,3 +69,13 @@ async def test_held_tokens_come_before_an_error_and_none_after():
     with pytest.raises(UnavailableError, match="Stuck"):
         await reading
     assert messages == [[0], [1], [2]]
+
+
+async def test_tokens_of_two_fingerprints_never_share_a_message():
+    inbox = Inbox()
+    inbox.put(says("one", 0))
+    inbox.put(says("one", 1, fingerprint="new"))
+    inbox.put(says("one", 2, finish_reason=FinishReason.LENGTH))
+    inbox.wake()
+    seen = [(it.fingerprint, len(it.tokens), it.finish_reason) async for it in inbox]
+    assert seen == [("", 1, None), ("new", 2, FinishReason.LENGTH)]

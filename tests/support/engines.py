@@ -36,6 +36,8 @@ class Answer:
     tokens: list = field(default_factory=list)
     finish_reason: object = None
     error: object = None
+    # For each change of weights: how many prompt tokens and tokens came before, and the new name.
+    changes: list = field(default_factory=list)
 
     @property
     def ids(self):
@@ -47,6 +49,19 @@ class Answer:
         assert self.error is None
         return bits_of(self.prompt_tokens), bits_of(self.tokens), self.finish_reason
 
+    @property
+    def predicted(self):
+        return [token.predicted for token in self.tokens]
+
+    def add(self, update):
+        assert self.finish_reason is None
+        assert not (self.tokens and update.scores)
+        if update.fingerprint:
+            self.changes.append((len(self.prompt_tokens), len(self.tokens), update.fingerprint))
+        self.prompt_tokens += [token for part in update.scores for token in part.tokens()]
+        self.tokens += update.tokens
+        self.finish_reason, self.error = update.finish_reason, update.error
+
 
 def bits_of(tokens):
     """Logprobs as bytes, so that not even 0.0 and -0.0 count as equal."""
@@ -56,7 +71,7 @@ def bits_of(tokens):
     ]
 
 
-def run(engine, requests, arrivals=None):
+def run(engine, requests, arrivals=None, before_step=lambda _step: None):
     """Answer the requests, each of which joins at the step that `arrivals` says."""
     sequences = [engine.accept(request) for request in requests]
     answers = {sequence: Answer(sequence) for sequence in sequences}
@@ -66,13 +81,9 @@ def run(engine, requests, arrivals=None):
         for sequence, arrival in zip(sequences, arrivals, strict=True):
             if arrival == step:
                 engine.add(sequence)
+        before_step(step)
         for update in engine.step():
-            answer = answers[update.sequence]
-            assert answer.finish_reason is None
-            assert not (answer.tokens and update.scores)
-            answer.prompt_tokens += [token for part in update.scores for token in part.tokens()]
-            answer.tokens += update.tokens
-            answer.finish_reason, answer.error = update.finish_reason, update.error
+            answers[update.sequence].add(update)
         step += 1
     pool = engine.scheduler.pool
     assert pool.available == pool.size, "a page leaked"
@@ -85,6 +96,15 @@ def run_one(engine, request):
 
 def random_ids(rng, count, vocab_size=211):
     return tuple(rng.randrange(vocab_size) for _ in range(count))
+
+
+def edited(rng, ids, edits, vocab_size=211):
+    """With so many insertions, deletions and replacements of a few tokens."""
+    ids = list(ids)
+    for _ in range(edits):
+        at = rng.randint(0, len(ids))
+        ids[at : at + rng.randrange(4)] = random_ids(rng, rng.randrange(4), vocab_size)
+    return tuple(ids)
 
 
 def random_requests(rng, count, vocab_size=211, longest_prompt=70, longest_output=30):
