@@ -26,6 +26,7 @@ class Script:
     prompt: list[int]
     answer: list[int]
     guesses: list[tuple[int, float]]
+    prediction: tuple[int, ...] = ()
 
 
 def target_seconds(rows):
@@ -80,7 +81,12 @@ class Simulation:
         """To answer all of them, sent together."""
         self._scripts, started = {str(n): script for n, script in enumerate(scripts)}, self.now
         requests = [
-            Request(tuple(script.prompt), max_tokens=len(script.answer), cache_salt=name)
+            Request(
+                tuple(script.prompt),
+                max_tokens=len(script.answer),
+                cache_salt=name,
+                prediction_ids=script.prediction,
+            )
             for name, script in self._scripts.items()
         ]
         with mock.patch("time.perf_counter", self._clock):

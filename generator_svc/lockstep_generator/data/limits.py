@@ -56,6 +56,14 @@ class Limits:
                 "prompt_ids",
             )
 
+    def check_prediction_length(self, length: int) -> None:
+        if length > self.max_model_len:
+            raise InvalidRequestError(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the "
+                f"prediction has {length}.",
+                "prediction_ids",
+            )
+
     def stop_ids(self, request: Request) -> dict[int, bool]:
         """The ids that end this request's output, each with whether it is the model's own."""
         ends = () if request.ignore_eos else self.end_token_ids
@@ -77,6 +85,7 @@ class Limits:
                 "completion.",
                 "max_tokens" if prompt < self.max_model_len else "prompt_ids",
             )
+        self.check_prediction_length(len(request.prediction_ids))
         most = self.max_tokens(request)
         if request.min_tokens > most:
             raise InvalidRequestError(
@@ -98,7 +107,11 @@ class Limits:
                     f"{self.max_logit_bias}.",
                     name,
                 )
-        lists |= {"prompt_ids": request.prompt_ids, "resume": request.resumed_ids}
+        lists |= {
+            "prompt_ids": request.prompt_ids,
+            "resume": request.resumed_ids,
+            "prediction_ids": request.prediction_ids,
+        }
         for name, ids in lists.items():
             for token in (min(ids, default=0), max(ids, default=0)):
                 if not 0 <= token < self.vocab_size:

@@ -4,6 +4,7 @@ On a GPU the next step is launched as soon as the last is committed. Everything 
 masks, learning, caching, making updates, and what the caller does between steps) runs beside it.
 """
 
+import asyncio
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Sequence, State, Update
 from lockstep_generator.scheduling.step import Commit, Step
 from lockstep_generator.speculation.acceptance import accept
+from lockstep_generator.speculation.predictor import Predictor
 from lockstep_generator.speculation.runs import Runs
 from lockstep_generator.speculation.speculator import Speculator
 
@@ -53,6 +55,7 @@ class Engine:
         """
         self.limits, self.scheduler, self._grammars = limits, scheduler, grammars
         self._executor, self._speculator, self._asynchronous = executor, speculator, asynchronous
+        self._predictor = Predictor(scheduler, asynchronous)
         self.fingerprint, self.adapters, self.paused = fingerprint, Adapters(), False
         self._launched: _Launched | None = None
         self._unsent: list[Update] = []  # Made between steps. The next step returns them.
@@ -76,12 +79,14 @@ class Engine:
         return self._new_sequence(request, grammar)
 
     async def accept_async(self, request: Request) -> Sequence:
-        """The same for an event loop, where compiling a constraint must hold up nobody else."""
-        if request.constraint is None:
-            return self.accept(request)
+        """The same for an event loop, where what takes long must hold up nobody else."""
         self.limits.check(request)
-        grammar = await self._grammars.compile_async(request.constraint, request)
-        return self._new_sequence(request, grammar)
+        constraint = request.constraint
+        grammar = await self._grammars.compile_async(constraint, request) if constraint else None
+        sequence = self._new_sequence(request, grammar)
+        if sequence.prediction and request.resumed_ids:
+            await asyncio.to_thread(sequence.aligned_prediction)
+        return sequence
 
     def add(self, sequence: Sequence) -> None:
         self.scheduler.add(sequence)
@@ -161,6 +166,7 @@ class Engine:
         if not launched.step.rows:
             return None
         try:
+            self._predictor.propose(launched.step)
             if self._speculator:
                 launched.runs = self._speculator.propose(launched.step)
             launched.time = time.perf_counter()

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from lockstep_generator.scheduling.sequence import Update
+from lockstep_generator.data.request import Token
+from lockstep_generator.scheduling.sequence import Sequence, Update
 from lockstep_generator.scheduling.step import Commit
 
 
@@ -25,6 +26,8 @@ def updates_of(commit: Commit) -> list[Update]:
             sequence.guesses += guesses
             sequence.kept_guesses += kept_guesses
             update = Update(sequence, sequence.scores_to_send(), tokens[start:end])
+            if sequence.prediction and update.tokens:
+                update.tokens = _mark_predicted(sequence, update.tokens)
             if finished:
                 update.finish_reason = sequence.finish_reason
             if sequence.reported_weights != sequence.weights and (update.scores or update.tokens):
@@ -32,3 +35,8 @@ def updates_of(commit: Commit) -> list[Update]:
                 update.fingerprint = sequence.fingerprint
             updates.append(update)
     return updates
+
+
+def _mark_predicted(sequence: Sequence, newest: list[Token]) -> list[Token]:
+    marks = sequence.aligned_prediction().predicted[-len(newest) :]
+    return [token._replace(predicted=mark) for token, mark in zip(newest, marks, strict=True)]

@@ -7,7 +7,6 @@ start, end, are being scored or cross a page.
 import numpy as np
 
 from lockstep.errors import LockstepError
-from lockstep.settings import MAX_GUESSES
 from lockstep_generator.data.plan import Outputs, concat_ranges, fill_in_order
 from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE, Array, SlotLayout, pages_for
@@ -31,7 +30,7 @@ class Scheduler:
         self._queue, self._cache = FairQueue(layout.count), PrefixCache(self.pool, prefix_cache)
         self.running, self.waiting = self._queue.running, self._queue.waiting
         self._allocator = Allocator(self.table, self.pool, self._cache, self._queue)
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._full_steps = 0
 
     @property
@@ -54,31 +53,34 @@ class Scheduler:
     def schedule(self) -> Step:
         """The known tokens to compute next. The last step must have been committed."""
         self._allocator.grow_running()
-        self._allocator.admit(self._step_tokens)
+        self._allocator.admit(self.step_tokens)
         table = self.table
         slots = table.in_use.nonzero()[0]
         counts = table.length[slots] - table.computed[slots]
-        if counts.sum() > self._step_tokens:
+        if counts.sum() > self.step_tokens:
             self._full_steps += 1
             by_priority = self._full_steps % FAIR_TURN != 0
-            counts = share_tokens(table, slots, self._step_tokens, by_priority)
+            counts = share_tokens(table, slots, counts, self.step_tokens, by_priority)
             slots, counts = slots[counts > 0], counts[counts > 0]
         return Step.of(table, slots, counts)
 
     def room_for_guesses(self, step: Step, chunks: Array) -> Array:
-        """For each alone. Guesses take only what known tokens have left of the tokens and pages."""
-        slots, guesses = step.slots[chunks], step.guesses[chunks]
+        """How many more each chunk could take if no other took any.
+
+        Guesses get only the step's tokens and the pages that known tokens have left.
+        """
+        slots = step.slots[chunks]
         reach = (self.table.page_count[slots] + self.pool.available) * PAGE_SIZE
         # A sequence's final token is the bonus token of the guess before it.
         reach = np.minimum(reach, self.table.max_length[slots] - 1)
-        room = np.minimum(reach - step.ends[chunks], MAX_GUESSES) - guesses
-        fitting: Array = np.minimum(room, self._step_tokens - step.rows)
+        room = reach - step.ends[chunks] - step.guesses[chunks]
+        fitting: Array = np.minimum(room, self.step_tokens - step.rows)
         return fitting
 
     def add_guesses(self, step: Step, chunks: Array, wanted: Array) -> Array:
         """Lengthen chunks by guesses that each has room for. Together they may get fewer."""
         slots, ends = step.slots[chunks], step.ends[chunks] + step.guesses[chunks]
-        counts = fill_in_order(self._step_tokens - step.rows, wanted)
+        counts = fill_in_order(self.step_tokens - step.rows, wanted)
         lengths = ends + counts
         if len(short := (self.table.page_count[slots] * PAGE_SIZE < lengths).nonzero()[0]):
             for chunk, length in zip(chunks[short].tolist(), lengths[short].tolist(), strict=True):
@@ -111,7 +113,7 @@ class Scheduler:
         finished |= computed == length  # It only scores its prompt, and is through with that.
         # Another sequence may be waiting for a prompt's pages. Those of an answer can be put off.
         filled = live & ~failed & (computed // PAGE_SIZE > step.starts // PAGE_SIZE)
-        deferred = filled & ~finished & step.does_sample & (step.ends - step.starts == 1)
+        deferred = filled & ~finished & step.is_decoding
         commit = Commit(step, accepted, live, failed, finished, deferred, table.admission[slots])
         self._publish(commit, filled & ~deferred)
         for chunk in (live & (finished | failed)).nonzero()[0].tolist():

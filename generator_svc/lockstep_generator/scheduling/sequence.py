@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from lockstep.errors import LockstepError, MismatchError
 from lockstep_generator.data.adapter import Adapter
 from lockstep_generator.data.limits import Limits
+from lockstep_generator.data.prediction import Prediction
 from lockstep_generator.data.request import FinishReason, Request, Token
 from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE
@@ -45,6 +46,7 @@ class Sequence:
         self.max_length = self.prompt_length + limits.max_tokens(request)
         self.stop_ids = limits.stop_ids(request)
         self.cached_tokens: int | None = None
+        self.prediction = Prediction(request.prediction_ids) if request.prediction_ids else None
         self.guesses = self.kept_guesses = 0
         self.error: LockstepError | None = None  # The next commit ends the sequence with it.
         self._keys = [root_key(self.fingerprint, request.cache_salt)]
@@ -99,6 +101,12 @@ class Sequence:
         self.unsent_scores, self.uncached_scores, self.awaited_page = [], [], None
         self.weights = weights
         self._keys = [root_key(self.fingerprint, self.request.cache_salt)]
+
+    def aligned_prediction(self) -> Prediction:
+        """Its prediction, which it must have, after all known ids."""
+        assert self.prediction is not None
+        self.prediction.follow(self.ids[self.prompt_length + len(self.prediction.predicted) :])
+        return self.prediction
 
     def advanced_grammar(self) -> Grammar | None:
         """Its grammar after all known ids; None if it has none, or if that has failed.

@@ -24,6 +24,7 @@ class SlotTable:
         self.draft_pages = column()  # How many of its pages are marked as holding the draft's.
         self.page_count = column()
         self.generates, self.speculates = column(bool), column(bool)
+        self.predicts = column(bool)  # Whether it speculates and has a prediction.
         self.is_scoring = column(bool)  # Whether some of its prompt is still to be scored.
         self.alternatives = column()
         self.priority, self.group = column(), column()
@@ -54,6 +55,7 @@ class SlotTable:
         self.computed[slot], self.page_count[slot] = computed, len(sequence.pages)
         self.draft_computed[slot] = self.draft_pages[slot] = 0
         self.generates[slot], self.speculates[slot] = not sequence.finish_reason, request.speculate
+        self.predicts[slot] = request.speculate and sequence.prediction is not None
         self.is_scoring[slot] = sequence.next_to_score < sequence.prompt_length
         self.alternatives[slot] = request.logprobs
         self.priority[slot], self.group[slot] = request.priority, group

@@ -51,6 +51,12 @@ class Step:
         )
 
     @property
+    def is_decoding(self) -> Array:
+        """Whether a chunk is its sequence's last known token alone. Only those take guesses."""
+        decoding: Array = self.does_sample & (self.ends - self.starts == 1)
+        return decoding
+
+    @property
     def sample_counts(self) -> Array:
         """A chunk that samples does so after its last known token, and after each guess."""
         counts: Array = self.does_sample + self.guesses

@@ -6,9 +6,10 @@ from lockstep_generator.data.slots import Array
 from lockstep_generator.scheduling.slot_table import SlotTable
 
 
-def share_tokens(table: SlotTable, slots: Array, budget: int, by_priority: bool) -> Array:
+def share_tokens(
+    table: SlotTable, slots: Array, wanted: Array, budget: int, by_priority: bool
+) -> Array:
     """How many tokens each slot gets. A request's share goes to decoding, then oldest first."""
-    wanted = table.length[slots] - table.computed[slots]
     _, firsts, groups = np.unique(table.group[slots], return_index=True, return_inverse=True)
     demands = np.bincount(groups, wanted).astype(np.int64)
     shares = _by_priority(demands, table.priority[slots[firsts]] * by_priority, budget)

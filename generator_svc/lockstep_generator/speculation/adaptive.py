@@ -115,7 +115,7 @@ class AdaptiveDepth(Policy):
             self._by_margin.record(_MARGIN_EDGES.searchsorted(margins[read]), right[read])
 
         # Modelled, not timed, so that prompts computed in the same step do not count.
-        spent = self._target(len(runs) + int(runs.step.guesses.sum()))
+        spent = self._target(len(runs) + int(runs.step.guesses[runs.chunks].sum()))
         spent += sum(self._draft(len(it.which)) for it in runs.drafted if len(it.which))
         rate = 1 - 0.9 ** len(runs)
         self._yield += rate * (int(accepted.counts[runs.chunks].sum()) / len(runs) - self._yield)

@@ -8,6 +8,7 @@ import time
 
 import numpy as np
 
+from lockstep.settings import MAX_GUESSES
 from lockstep_generator.data.slots import Array
 from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.scheduling.scheduler import Scheduler
@@ -33,10 +34,8 @@ class Speculator:
         find_matches(self._table.tables.tokens, *np.zeros((2, 0), np.int64))  # Compiles it.
 
     def propose(self, step: Step) -> Runs:
-        """Only a sequence that is down to its last known token guesses: no first token waits."""
-        ready = (
-            step.does_sample & (step.ends - step.starts == 1) & self._table.speculates[step.slots]
-        )
+        """For the decoding chunks that have no guesses from a prediction."""
+        ready = step.is_decoding & self._table.speculates[step.slots] & (step.guesses == 0)
         constrained = (ready & step.constrained).nonzero()[0].tolist()
         if self._asynchronous and len(constrained) > _MOST_GRAMMARS_BEFORE_A_PASS:
             ready[constrained] = False
@@ -154,6 +153,7 @@ class Speculator:
 
     def _room(self, runs: Runs, which: Array) -> Array:
         room = self._scheduler.room_for_guesses(runs.step, runs.chunks[which])
+        room = np.minimum(room, MAX_GUESSES - runs.depths(which))
         for index in runs.constrained[which].nonzero()[0].tolist():
             room[index] *= _grammar(runs, which[index]).takes_guesses
         return room
