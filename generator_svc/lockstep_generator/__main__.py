@@ -9,8 +9,11 @@ def run(settings: Settings) -> None:
     from lockstep._service.serving import loading
 
     with loading("lockstep.v1.GeneratorService", settings):
+        import torch
+
         from lockstep_generator.server.process import load, serve
 
+        torch.set_num_threads(1)  # Its idle threads would spin on the cores that the kernels use.
         engine, models = load(settings)
     serve(engine, models, settings)
 

@@ -157,9 +157,11 @@ def _download(model: str, revision: str | None, files: Sequence[str]) -> Path:
         seconds = _SECONDS_IF_CACHED if cached else _SECONDS
         HfApi().model_info(model, revision=revision, timeout=seconds)
         hooks = get_session().event_hooks["request"]
-        if _limit_silence not in hooks:
-            hooks.append(_limit_silence)
-        return Path(snapshot())
+        hooks.append(_limit_silence)
+        try:
+            return Path(snapshot())
+        finally:
+            hooks.remove(_limit_silence)  # The session is the whole process's.
     except Exception as error:  # The hub's client lets its transport's errors through.
         if cached is None or isinstance(error, RevisionNotFoundError):
             raise StartupError(f"The model {model!r} {_problem(error, revision)}.") from error

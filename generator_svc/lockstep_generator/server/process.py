@@ -3,6 +3,8 @@
 import logging
 import os
 import threading
+from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 import uvloop
@@ -26,14 +28,21 @@ from lockstep_generator.startup.self_test import self_test
 logger = logging.getLogger(__name__)
 
 
-def load(settings: Settings) -> tuple[Engine, Models]:
-    torch.set_num_threads(1)  # Its idle threads would spin on the cores that the kernels use.
+def load(
+    settings: Settings, on_progress: Callable[[], None] = lambda: None
+) -> tuple[Engine, Models]:
+    """`on_progress` is called after each tensor and each stage, and may raise to stop loading."""
     try:
-        kernels = load_kernels(settings.device, settings.threads, settings.replicas)
-        models = load_models(settings, kernels)
-        logger.info("warming up; the first start also compiles the kernels")
-        self_test(kernels, models.target.config, models.target.dtype, models.encodings)
-        engine = build_engine(models, settings)
+        with ExitStack() as on_failure:
+            kernels = load_kernels(settings.device, settings.threads, settings.replicas)
+            on_failure.callback(kernels.close)
+            models = load_models(settings, kernels, on_progress)
+            on_progress()
+            logger.info("warming up; the first start also compiles the kernels")
+            self_test(kernels, models.target.config, models.target.dtype, models.encodings)
+            on_progress()
+            engine = build_engine(models, settings)
+            on_failure.pop_all()
     except Exception as error:
         if is_out_of_memory(error):
             raise StartupError(

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -81,7 +82,10 @@ def _find(name: str, revision: str | None) -> _Source:
     return _FolderSource(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
 
 
-def load_models(settings: Settings, kernels: Kernels) -> Models:
+def load_models(
+    settings: Settings, kernels: Kernels, on_progress: Callable[[], None] = lambda: None
+) -> Models:
+    """`on_progress` is called after each tensor is read."""
     target, draft = _find(settings.model, settings.revision), None
     if settings.draft and settings.speculate not in ("off", 0):
         draft = _find(settings.draft, settings.draft_revision)
@@ -107,10 +111,10 @@ def load_models(settings: Settings, kernels: Kernels) -> Models:
         settings, context, free, weight_bytes, token_bytes, kernels.cache_share
     )
 
-    decoder = _load(kernels, target.config, weights)
+    decoder = _load(kernels, target.config, weights, on_progress)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
-        drafter = _load(kernels, draft.config, draft_weights)
+        drafter = _load(kernels, draft.config, draft_weights, on_progress)
     named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
     vocabulary = target.vocabulary_hash, target.tokenizer_json()
     return Models(decoder, drafter, capacity, named, *vocabulary, decoder.encodings)
@@ -136,13 +140,23 @@ def _draft_weights(draft: _Source, settings: Settings, kernels: Kernels) -> Stor
     return weights
 
 
-def _load(kernels: Kernels, config: ModelConfig, weights: StoredCheckpoint) -> Decoder:
+def _load(
+    kernels: Kernels,
+    config: ModelConfig,
+    weights: StoredCheckpoint,
+    on_progress: Callable[[], None],
+) -> Decoder:
     logger.info("loading %s (%.0f million parameters)", weights.name, weights.parameters / 1e6)
     shown = logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()
     with tqdm(
         total=weights.parameters, unit="", unit_scale=True, leave=False, disable=not shown
     ) as bar:
-        weights.on_read = bar.update
+
+        def on_read(parameters: int) -> None:
+            on_progress()
+            bar.update(parameters)
+
+        weights.on_read = on_read
         return Decoder(kernels, config, weights)
 
 

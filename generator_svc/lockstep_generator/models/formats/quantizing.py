@@ -91,7 +91,7 @@ def _quantize_blocks(blocks: Tensor, bits: int) -> tuple[Tensor, Tensor]:
     if bits == 8:
         scales, low, high = blocks.abs().amax(dim=1) * (1 / 127), -127, 127
     else:
-        scales, low, high = torch.empty(len(blocks)), -8, 7
+        scales, low, high = torch.empty(len(blocks), dtype=torch.float32), -8, 7
         _search_scales(blocks.numpy(), scales.numpy())
     scales = scales.half()
     # Against the scale as it is kept. A scale of 0 gives NaNs here, where any value would do.
