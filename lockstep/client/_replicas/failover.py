@@ -39,13 +39,14 @@ class Failover(Generic[R]):
         prefix: Prefix | None = None,
     ) -> None:
         self.was_accepted = False
+        self.fingerprint = fingerprint
+        """A sequence that goes on under new weights sets this to theirs."""
         self._pool = pool
-        self._fingerprint = fingerprint
         self._request_id = request_id
         self._prefix = prefix
         self._losses = 0
         self._patient_until = 0.0
-        self._full: dict[R, OverloadedError] = {}
+        self._refusals: dict[R, OverloadedError | MismatchError] = {}
 
     async def run(self, attempt: Callable[[R], Awaitable[T]]) -> T:
         """Attempt the work until it succeeds, or may not be tried again."""
@@ -62,7 +63,7 @@ class Failover(Generic[R]):
             logger.info("request %.80r resumed at %s", self._request_id, replica.address)
         self.was_accepted = True
         self._patient_until = 0.0
-        self._full.clear()
+        self._refusals.clear()
 
     async def survive(self, replica: R, error: LockstepError) -> None:
         """Raises unless the work may be tried again."""
@@ -71,9 +72,13 @@ class Failover(Generic[R]):
             raise UnavailableError(CLOSED) from None
         waiting = not self.was_accepted or self._patient_until > 0
         if isinstance(error, OverloadedError) and waiting:
-            self._full[replica] = error
+            self._refusals[replica] = error
             return
-        lost = isinstance(error, UnavailableError | MismatchError)
+        if isinstance(error, MismatchError):  # No loss: a weight update does this to any request.
+            await replica.refresh()
+            self._refusals[replica] = self._pool.mismatch()
+            return
+        lost = isinstance(error, UnavailableError)
         if not lost and type(error) is not LockstepError:
             raise error
         planned = isinstance(error, DrainingError) or replica.draining
@@ -91,13 +96,14 @@ class Failover(Generic[R]):
 
     async def _next_replica(self) -> R:
         pool, looked = self._pool, False
-        while not (replica := pool.choose(self._fingerprint, self._prefix, self._full)):
-            if not looked and not self._full:
+        while not (replica := pool.choose(self.fingerprint, self._prefix, self._refusals)):
+            full = [it for it in self._refusals.values() if isinstance(it, OverloadedError)]
+            if not looked and not full:
                 looked = True
-                await pool.look_for(self._fingerprint)
+                await pool.look_for(self.fingerprint)
             elif pool.closed or time.monotonic() >= self._patient_until:
-                raise next(iter(self._full.values()), None) or pool.trouble()
+                raise next(iter(full or self._refusals.values()), None) or pool.trouble()
             else:
                 await asyncio.sleep(_PAUSE_SECONDS)
-                self._full.clear()
+                self._refusals.clear()
         return replica

@@ -58,15 +58,17 @@ class Pool(Generic[R]):
         if self.closed:
             return UnavailableError(CLOSED)
         if self._able(""):
-            return MismatchError(
-                f"The {self.service}'s fingerprint has changed since the request began."
-            )
+            return self.mismatch()
         troubles = [each.trouble or each.unavailable() for each in self.replicas.values()]
         if not troubles:
             return UnavailableError(f"The {self.service} at {self._names[0]} has no address.")
         # Any other kind, such as a refused key, says more. Each caller raises its own copy.
         first = min(troubles, key=lambda each: isinstance(each, UnavailableError))
         return type(first)(first.message)
+
+    def mismatch(self) -> MismatchError:
+        message = f"The {self.service}'s fingerprint has changed since the request began."
+        return MismatchError(message)
 
     async def start(self) -> None:
         """Returns once each name has been looked up."""
@@ -94,7 +96,7 @@ class Pool(Generic[R]):
 
     def _able(self, fingerprint: str) -> list[R]:
         usable = (each for each in self.replicas.values() if each.usable)
-        return [each for each in usable if fingerprint in ("", each.info.fingerprint)]
+        return [each for each in usable if not fingerprint or each.has(fingerprint)]
 
     async def _follow(self, name: str) -> None:
         while True:

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import grpc
 
 from lockstep._service.serving import CHANNEL_OPTIONS
+from lockstep.client._cancelling import cancel_call, outcome
 from lockstep.errors import (
     DeadlineError,
     DrainingError,
@@ -74,12 +75,23 @@ class Replica(ABC, Generic[Answer]):
     def load(self) -> int:
         return len(self.calls)
 
+    def has(self, fingerprint: str) -> bool:
+        """By its latest answer."""
+        return fingerprint == self.info.fingerprint
+
     def check(self) -> asyncio.Task[None]:
         """Find out how it is. Callers share the task, so they must not cancel it."""
         if self._checking is None or self._checking.done():
             self._checking = asyncio.create_task(self._check())
             self._check_began = time.monotonic()
         return self._checking
+
+    async def refresh(self) -> None:
+        """Wait for a check that began after this call: one under way may bring old news."""
+        if self._checking is not None and not self._checking.done():
+            await asyncio.wait([self._checking])
+        if not self.hung:
+            await asyncio.wait([self.check()])
 
     async def ask_info(self, timeout: float | None = None) -> Answer:
         with self.calling():
@@ -180,7 +192,7 @@ class Replica(ABC, Generic[Answer]):
     async def _disconnect(self) -> None:
         channel, self._channel = self._channel, None
         for call in list(self.calls):
-            call.cancel()
+            cancel_call(call)
         if channel is not None:
             await channel.close()
 
@@ -199,7 +211,7 @@ class Tokenizer(Replica[TokenizerInfo]):
 
     async def _get_info(self, timeout: float | None) -> TokenizerInfo:
         request = tokenizer_pb2.TokenizerServiceGetInfoRequest()
-        info: TokenizerInfo = await self.start(self.stub.GetInfo, request, timeout=timeout)
+        info: TokenizerInfo = await outcome(self.start(self.stub.GetInfo, request, timeout=timeout))
         return info
 
 
@@ -211,12 +223,17 @@ class Generator(Replica[GeneratorInfo]):
     def load(self) -> int:
         return len(self.calls) + self._others
 
+    def has(self, fingerprint: str) -> bool:
+        adapters = self.info.adapters
+        return super().has(fingerprint) or any(it.fingerprint == fingerprint for it in adapters)
+
     def _attach(self, channel: grpc.aio.Channel) -> None:
+        self.channel = channel
         self.stub = generator_pb2_grpc.GeneratorServiceStub(channel)
 
     async def _get_info(self, timeout: float | None) -> GeneratorInfo:
         request, own = generator_pb2.GeneratorServiceGetInfoRequest(), len(self.calls)
-        info: GeneratorInfo = await self.start(self.stub.GetInfo, request, timeout=timeout)
+        info: GeneratorInfo = await outcome(self.start(self.stub.GetInfo, request, timeout=timeout))
         sequences = info.load.running_sequences + info.load.waiting_sequences
         self._others = max(0, sequences - max(own, len(self.calls)))
         return info

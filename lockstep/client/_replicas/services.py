@@ -1,7 +1,6 @@
 """The tokenizers and the generators, and the calls to them that have a single answer."""
 
 import asyncio
-import hashlib
 import secrets
 import weakref
 from collections.abc import Sequence
@@ -10,13 +9,14 @@ from operator import length_hint
 from typing import Any
 
 from lockstep._service.limits import check_count
+from lockstep.client._cancelling import outcome
 from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import Generator, GeneratorInfo, Tokenizer, TokenizerInfo
 from lockstep.client._requests import wire
 from lockstep.client._tasks import off_loop_if, together
 from lockstep.client.inputs import Chat
-from lockstep.client.results import Encoding, Info, ReplicaStatus, Status
+from lockstep.client.results import Encoding, Info, ReplicaStatus, Status, system_fingerprint
 from lockstep.errors import MismatchError
 from lockstep.settings import Settings
 from lockstep.v1 import tokenizer_pb2
@@ -77,7 +77,7 @@ class Services:
             if isinstance(prompt, Chat):
                 request.chat.answer_schema_json = answer_schema
             with tokenizer.calling():
-                return await tokenizer.start(tokenizer.stub.Encode, request)
+                return await outcome(tokenizer.start(tokenizer.stub.Encode, request))
 
         answer = await Failover(self.tokenizers, fingerprint).run(encode)
         text = prompt if isinstance(prompt, str) else answer.text
@@ -91,7 +91,8 @@ class Services:
 
         async def decode(tokenizer: Tokenizer) -> str:
             with tokenizer.calling():
-                return str((await tokenizer.start(tokenizer.stub.Decode, request)).text)
+                answer: Any = await outcome(tokenizer.start(tokenizer.stub.Decode, request))
+            return str(answer.text)
 
         return await Failover(self.tokenizers).run(decode)
 
@@ -135,7 +136,6 @@ def _joined(tokenizer: TokenizerInfo, generator: GeneratorInfo) -> Info:
             f"The tokenizer runs {tokenizer.model!r} and the generator {generator.model!r}, "
             "whose vocabularies differ."
         )
-    both = f"{tokenizer.fingerprint}\n{generator.fingerprint}"
     return Info(
         model=generator.model,
         draft_model=generator.draft_model or None,
@@ -148,5 +148,6 @@ def _joined(tokenizer: TokenizerInfo, generator: GeneratorInfo) -> Info:
         special_tokens=dict(tokenizer.special_tokens),
         tokenizer_fingerprint=tokenizer.fingerprint,
         generator_fingerprint=generator.fingerprint,
-        system_fingerprint="fp_" + hashlib.sha256(both.encode()).hexdigest()[:16],
+        system_fingerprint=system_fingerprint(tokenizer.fingerprint, generator.fingerprint),
+        adapters={each.name: each.fingerprint for each in generator.adapters},
     )
