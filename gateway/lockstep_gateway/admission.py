@@ -32,9 +32,9 @@ class Admission:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._has_key(scope):
             error = WrongKeyError("The API key is missing or wrong.")
-            return await response_to(error)(scope, receive, send)
+            return await response_to(error, scope["path"])(scope, receive, send)
         if self._draining:
-            response = response_to(UnavailableError("The gateway is shutting down."))
+            response = response_to(UnavailableError("The gateway is shutting down."), scope["path"])
             response.headers["connection"] = "close"
             return await response(scope, receive, send)
 
@@ -54,4 +54,7 @@ class Admission:
     def _has_key(self, scope: Scope) -> bool:
         if not self._api_key or scope["path"].rstrip("/") in _KEYLESS:
             return True
-        return key_matches(dict(scope["headers"]).get(b"authorization", b""), self._api_key)
+        headers = dict(scope["headers"])
+        # Anthropic's clients send the key by itself, in a header of its own.
+        offered = headers.get(b"authorization", b""), b"Bearer " + headers.get(b"x-api-key", b"")
+        return any(key_matches(it, self._api_key) for it in offered)

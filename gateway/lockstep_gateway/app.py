@@ -14,6 +14,8 @@ from lockstep.client import AsyncClient
 from lockstep.errors import LockstepError
 from lockstep.settings import Settings
 from lockstep_gateway import playground
+from lockstep_gateway.dialects.messages.request import CountTokensBody, MessagesBody
+from lockstep_gateway.dialects.responses.request import ResponsesBody
 from lockstep_gateway.errors import error_response
 from lockstep_gateway.routes import Routes
 from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -37,6 +39,9 @@ def create_app(client: AsyncClient, settings: Settings) -> ASGIApp:
     posts = (
         ("/v1/completions", routes.completions, CompletionBody),
         ("/v1/chat/completions", routes.chat_completions, ChatBody),
+        ("/v1/responses", routes.responses, ResponsesBody),
+        ("/v1/messages", routes.messages, MessagesBody),
+        ("/v1/messages/count_tokens", routes.count_tokens, CountTokensBody),
         ("/tokenize", routes.tokenize, TokenizeBody),
         ("/detokenize", routes.detokenize, DetokenizeBody),
     )

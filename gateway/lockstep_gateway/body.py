@@ -19,6 +19,8 @@ from starlette.requests import ClientDisconnect
 from lockstep._service.limits import check_count, is_deeper, over_limit
 from lockstep.errors import InvalidRequestError
 from lockstep.settings import Settings
+from lockstep_gateway.dialects.body import DialectBody
+from lockstep_gateway.dialects.fields import refuse
 from lockstep_gateway.errors import BodyTooLargeError
 from lockstep_gateway.large_json import LargeDecoder, ListLimits
 from lockstep_gateway.schemas import CompletionBody, DetokenizeBody
@@ -29,7 +31,9 @@ T = TypeVar("T")
 
 _LARGE_BYTES = 2**16
 _HUGE_BYTES = 2**21
-_COUNTED_LISTS = MappingProxyType({"messages": "max_messages", "tools": "max_tools"})
+_COUNTED_LISTS = MappingProxyType(
+    {"messages": "max_messages", "input": "max_messages", "tools": "max_tools"}
+)
 # What Java's and PowerShell's HTTP clients send unless told otherwise.
 _LEGACY_CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252|cp1252)\b')
 
@@ -66,11 +70,13 @@ class BodyReader:
         """The body, and what `translate` makes of it. A large one is read in a thread."""
 
         def read() -> tuple[Schema, T]:
-            limits = _list_limits(schema, max_model_len)
+            # A prompt that will be cut may be longer than the context.
+            may_be_cut = b'"truncate_prompt_tokens"' in raw.data
+            limits = _list_limits(schema, None if may_be_cut else max_model_len)
             document = _parse(raw, self._settings, limits)
-            for name in _COUNTED_LISTS.keys() & schema.model_fields.keys():
+            for name, setting in _counted_lists(schema).items():
                 if isinstance(items := document.get(name), list):
-                    check_count(name, len(items), _COUNTED_LISTS[name], self._settings)
+                    check_count(name, len(items), setting, self._settings)
             body = _validated(document, schema)
             return body, translate(body, self._settings)
 
@@ -83,10 +89,18 @@ class BodyReader:
 def _list_limits(schema: type[BaseModel], max_model_len: int | None) -> ListLimits:
     if schema is CompletionBody:
         return ListLimits({"prompt": "max_request_sequences"}, "prompt", max_model_len)
-    return ListLimits(ids="tokens") if schema is DetokenizeBody else ListLimits(_COUNTED_LISTS)
+    if schema is DetokenizeBody:
+        return ListLimits(ids="tokens")
+    return ListLimits(_counted_lists(schema))
+
+
+def _counted_lists(schema: type[BaseModel]) -> dict[str, str]:
+    return {name: it for name, it in _COUNTED_LISTS.items() if name in schema.model_fields}
 
 
 def _validated(document: dict[str, Any], schema: type[Schema]) -> Schema:
+    if issubclass(schema, DialectBody):
+        refuse(document, schema.unsupported)
     refuse_unsupported(document, schema.model_fields)
     try:
         return schema.model_validate(document)

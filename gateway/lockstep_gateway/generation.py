@@ -2,7 +2,7 @@
 
 import logging
 import uuid
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -14,17 +14,18 @@ from lockstep.client._requests.checks import renaming
 from lockstep.client._tasks import off_loop_if
 from lockstep.errors import LockstepError
 from lockstep.settings import Settings
+from lockstep_gateway.apis import Api, Writer
 from lockstep_gateway.body import BodyReader, RawBody
+from lockstep_gateway.dialects.body import DialectBody
 from lockstep_gateway.errors import describe
 from lockstep_gateway.metrics import Metrics
-from lockstep_gateway.replies import Asked, Reply
+from lockstep_gateway.replies import Asked
 from lockstep_gateway.reply_size import ReplySize
 from lockstep_gateway.request_log import CALLER_LEFT, entry_of
 from lockstep_gateway.schemas import GenerationBody
 from lockstep_gateway.sending import EventWriter, WhileConnected, send_json
 from lockstep_gateway.served_model import ServedModel
 from lockstep_gateway.translation import Job
-from lockstep_gateway.writing import ReplyWriter
 
 logger = logging.getLogger(__name__)
 
@@ -37,30 +38,26 @@ class Generation:
         self._bodies, self._metrics = bodies, metrics
         self._model = ServedModel(client, settings)
 
-    async def respond(
-        self,
-        request: Request,
-        schema: type[Asked],
-        translate: Callable[[Asked, Settings], Job],
-        kind: type[Reply[Asked]],
-    ) -> Response:
+    async def respond(self, request: Request, api: Api[Asked]) -> Response:
         try:
             raw = await self._bodies.receive(request)
         except Exception as error:
             self._metrics.count(describe(error)[0])
             raise
         entry = entry_of(request.scope)
-        entry.reply_id = f"{kind.id_prefix}-{uuid.uuid4().hex}"
+        entry.reply_id = api.id_prefix + uuid.uuid4().hex
+        writer: Writer | None = None
 
         async def generate(send: Send, events: EventWriter) -> None:
+            nonlocal writer
             context = (await self._client.info()).max_model_len if raw.is_large else None
-            body, job = await self._bodies.read(raw, schema, translate, context)
+            body, job = await self._bodies.read(raw, api.schema, api.translate, context)
             job.options["request_id"] = entry.reply_id
             async with self._streaming(raw, body, job) as (stream, size):
-                reply = kind(body, entry.reply_id, self._model.name(stream.info), stream)
-                writer = ReplyWriter(reply, stream, body.n)
+                model = job.options["adapter"] or self._model.name(stream.info)
+                writer = api.writer(body, entry.reply_id, model, stream)
                 if body.stream:
-                    await writer.write_chunks(events)
+                    await writer.write_chunks(events, size)
                 else:
                     await send_json(send, await writer.plain(size))
 
@@ -70,17 +67,17 @@ class Generation:
                 await generate(send, events)
                 status = 200
             except Exception as error:
-                status, event = describe(error)
-                if not events.started:
+                status = describe(error)[0]
+                if writer is None or not events.started:
                     raise
                 if not isinstance(error, LockstepError):
                     logger.exception("%s broke off", entry.reply_id)
-                await events.write(event)
+                await writer.write_failure(events, error)
             finally:
                 entry.status = status
                 self._metrics.count(status)
-            if events.started:
-                await events.end()
+            if writer is not None and events.started:
+                await writer.end(events)
 
         return WhileConnected(answer)
 
@@ -89,6 +86,7 @@ class Generation:
         self, raw: RawBody, body: GenerationBody, job: Job
     ) -> AsyncIterator[tuple[AsyncStream, ReplySize]]:
         info = await self._model.info(body.model)
+        job.options["adapter"] = self._model.adapter(info, body.model)
         size = self._reply_size(body, job, info)
         make_stream = partial(
             self._client.stream, job.prompts, info=info, check_prompt=size.add_prompt, **job.options
@@ -102,6 +100,9 @@ class Generation:
                     self._metrics.observe(self._model.name(info), stream.timings())
 
     def _reply_size(self, body: GenerationBody, job: Job, info: Info) -> ReplySize:
-        asked = getattr(body, "logprobs", None)  # A completion's number, or a chat's switch.
-        holds_generated = asked is not None and asked is not False and not body.stream
+        if isinstance(body, DialectBody):  # Its stream ends with all the logprobs, so holds them.
+            holds_generated = body.wants_logprobs
+        else:
+            asked = getattr(body, "logprobs", None)  # A completion's number, or a chat's switch.
+            holds_generated = asked is not None and asked is not False and not body.stream
         return ReplySize(job.options, holds_generated, info, self._settings.max_reply_logprobs)

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from lockstep_gateway.errors import is_anthropic
+
 logger = logging.getLogger(__name__)
 
 CALLER_LEFT = 499  # As nginx logs it.
@@ -35,12 +37,15 @@ def with_request_log(app: ASGIApp) -> ASGIApp:
         request_id = dict(scope["headers"]).get(_HEADER, b"")
         if not _USABLE_ID.fullmatch(request_id):
             request_id = f"req_{uuid.uuid4().hex}".encode()
+        id_headers = [(_HEADER, request_id)]
+        if is_anthropic(scope["path"]):  # Its package reads the id under this name.
+            id_headers.append((b"request-id", request_id))
         entry, began = entry_of(scope), time.monotonic()
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if "status" in message:
                 entry.status = message["status"]
-                message["headers"] = [*message.get("headers", ()), (_HEADER, request_id)]
+                message["headers"] = [*message.get("headers", ()), *id_headers]
             return send(message)
 
         try:

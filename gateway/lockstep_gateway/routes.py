@@ -11,18 +11,19 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.types import Send
 
-from lockstep.client import AsyncClient, Info
+from lockstep.client import AsyncClient, Chat, Info
 from lockstep.client._requests.checks import renaming
 from lockstep.errors import InvalidRequestError, UnavailableError
 from lockstep.settings import Settings
+from lockstep_gateway import apis
 from lockstep_gateway.body import BodyReader, RawBody
+from lockstep_gateway.dialects.messages.request import CountTokensBody, messages_job
 from lockstep_gateway.generation import Generation
 from lockstep_gateway.metrics import Metrics
-from lockstep_gateway.replies import ChatReply, CompletionReply
-from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from lockstep_gateway.schemas import DetokenizeBody, TokenizeBody
 from lockstep_gateway.sending import WhileConnected, json_response, send_json
 from lockstep_gateway.served_model import ServedModel
-from lockstep_gateway.translation import chat_job, completion_job, highest_id, tokenize_prompt
+from lockstep_gateway.translation import highest_id, tokenize_prompt
 
 _HEALTH_SECONDS = 5
 
@@ -38,22 +39,33 @@ class Routes:
 
     async def completions(self, request: Request) -> Response:
         """Continue or score one or more prompts."""
-        return await self._generation.respond(
-            request, CompletionBody, completion_job, CompletionReply
-        )
+        return await self._generation.respond(request, apis.COMPLETIONS)
 
     async def chat_completions(self, request: Request) -> Response:
         """Answer a conversation."""
-        return await self._generation.respond(request, ChatBody, chat_job, ChatReply)
+        return await self._generation.respond(request, apis.CHAT)
+
+    async def responses(self, request: Request) -> Response:
+        """Answer a conversation, in the shapes of OpenAI's Responses API."""
+        return await self._generation.respond(request, apis.RESPONSES)
+
+    async def messages(self, request: Request) -> Response:
+        """Answer a conversation, in the shapes of Anthropic's Messages API."""
+        return await self._generation.respond(request, apis.MESSAGES)
+
+    async def count_tokens(self, request: Request) -> Response:
+        """Count the tokens in the prompt that /v1/messages would make."""
+        return await self._while_connected(request, self._count_tokens)
 
     async def models(self) -> Response:
-        """List the one model that is served."""
-        card = self._model_card(await self._model.info())
-        return json_response({"object": "list", "data": [card]})
+        """List the model that is served, and its LoRA adapters."""
+        info = await self._model.info()
+        cards = [self._model_card(info, name) for name in self._model.names(info)]
+        return json_response({"object": "list", "data": cards})
 
     async def model(self, name: str) -> Response:
         """Describe the model of this name."""
-        return json_response(self._model_card(await self._model.info(name)))
+        return json_response(self._model_card(await self._model.info(name), name))
 
     async def tokenize(self, request: Request) -> Response:
         """Turn a text or a conversation into ids."""
@@ -114,6 +126,15 @@ class Routes:
             "token_strs": encoding.token_names if body.return_token_strs else None,
         }
 
+    async def _count_tokens(self, raw: RawBody) -> dict[str, Any]:
+        body, job = await self._bodies.read(raw, CountTokensBody, messages_job)
+        await self._model.info(body.model)
+        (chat,) = job.prompts
+        assert isinstance(chat, Chat)
+        with renaming(job.sent_as):
+            encoding = await self._client.encode(chat, add_special_tokens=body.add_special_tokens)
+        return {"input_tokens": len(encoding.ids)}
+
     async def _detokenize(self, raw: RawBody) -> dict[str, Any]:
         body, highest = await self._bodies.read(raw, DetokenizeBody, highest_id)
         size = (await self._model.info(body.model)).vocab_size
@@ -127,12 +148,13 @@ class Routes:
             )
         return {"prompt": text}
 
-    def _model_card(self, info: Info) -> dict[str, Any]:
+    def _model_card(self, info: Info, name: str) -> dict[str, Any]:
         return {
-            "id": self._model.name(info),
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "lockstep",
             "root": info.model,
+            "parent": self._model.name(info) if self._model.adapter(info, name) else None,
             "max_model_len": info.max_model_len,
         }

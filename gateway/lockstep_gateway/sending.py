@@ -55,8 +55,15 @@ class EventWriter:
             await self._start()
         await _send_pieces(self._send, [b"data: ", *pieces, b"\n\n"], more=True)
 
-    async def end(self) -> None:
-        await self._write(b"data: [DONE]\n\n", more=False)
+    async def write_named(self, name: str, event: object) -> None:
+        await self._write(b"event: %b\ndata: %b\n\n" % (name.encode(), orjson.dumps(event)), True)
+
+    async def keep_alive(self) -> None:
+        """A comment, which readers skip."""
+        await self._write(b": keep-alive\n\n", more=True)
+
+    async def end(self, last: bytes = b"") -> None:
+        await self._write(last, more=False)
 
     async def _write(self, data: bytes, more: bool) -> None:
         if not self.started:

@@ -13,8 +13,10 @@ from typing import Any
 import orjson
 
 from lockstep.client import AsyncStream, Choice, Token
+from lockstep_gateway.errors import describe
 from lockstep_gateway.replies import Json, Reply
 from lockstep_gateway.reply_size import ReplySize
+from lockstep_gateway.schemas import GenerationBody
 from lockstep_gateway.sending import EventWriter
 
 Columns = dict[str, list[bytes]]
@@ -25,12 +27,20 @@ _LOGPROBS_A_PIECE = 512
 
 
 class ReplyWriter:
-    def __init__(self, reply: Reply[Any], stream: AsyncStream, n: int) -> None:
-        self._reply, self._stream, self._n = reply, stream, n
+    def __init__(
+        self,
+        kind: type[Reply[Any]],
+        body: GenerationBody,
+        reply_id: str,
+        model: str,
+        stream: AsyncStream,
+    ) -> None:
+        self._reply, self._stream, self._n = kind(body, reply_id, model, stream), stream, body.n
         self._prompt_columns: dict[int, Columns] = {}
         self._samples_seen = Counter[int]()
 
-    async def write_chunks(self, events: EventWriter) -> None:
+    async def write_chunks(self, events: EventWriter, size: ReplySize) -> None:
+        """A chunk is not kept once it is sent, so it adds nothing to `size`."""
         reply = self._reply
         async for part in self._stream:
             columns = await self._take_prompt(part) if part.prompt_tokens else None
@@ -43,6 +53,12 @@ class ReplyWriter:
                 await events.write(reply.chunk(part))
         for chunk in reply.closing_chunks():
             await events.write(chunk)
+
+    async def write_failure(self, events: EventWriter, error: Exception) -> None:
+        await events.write(describe(error)[1])
+
+    async def end(self, events: EventWriter) -> None:
+        await events.end(b"data: [DONE]\n\n")
 
     async def plain(self, size: ReplySize) -> list[bytes]:
         """The whole reply, in pieces."""

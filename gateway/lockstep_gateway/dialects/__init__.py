@@ -1,0 +1,1 @@
+"""Other vendors' chat APIs. Each request is translated into a chat, and so has that chat's ids."""

@@ -1,0 +1,1 @@
+"""OpenAI's Responses API, without its server-side state and hosted tools."""
