@@ -30,6 +30,13 @@ def load_kernels(device: str, threads: int | None = None, replicas: int = 1) -> 
     return CudaKernels(Interpreter() if interpreted else Gpu(index))
 
 
+def free_host_memory() -> int:
+    """Bytes that this process may still take, on any backend."""
+    from lockstep_generator.kernels.cpu.machine import free_memory
+
+    return free_memory()
+
+
 def _best_device() -> str:
     if gpus.usable_gpus():
         return "cuda"

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lockstep_generator.data import slots
+from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack
 from lockstep_generator.kernels.sources import Encoding, WeightSource
 
 Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
@@ -82,11 +83,15 @@ class MatrixForm(NamedTuple):
         activation = activation or ("silu" if gated else None)
         return cls(outputs, inputs, dtype, weight.encoding, gated, biased, activation)
 
-    def matching(self, matrix: Matrix) -> Matrix:
-        """The matrix, if it has this form."""
+    @classmethod
+    def held_by(cls, matrix: Matrix) -> Self:
         dtype, biased = None if matrix.encoding else matrix.data.dtype, matrix.bias is not None
         shape = matrix.outputs, matrix.inputs, dtype, matrix.encoding
-        if (held := MatrixForm(*shape, matrix.gated, biased, matrix.activation)) != self:
+        return cls(*shape, matrix.gated, biased, matrix.activation)
+
+    def matching(self, matrix: Matrix) -> Matrix:
+        """The matrix, if it has this form."""
+        if (held := MatrixForm.held_by(matrix)) != self:
             raise ValueError(f"Weights of {self} cannot replace those of {held}.")
         return matrix
 
@@ -168,6 +173,17 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def lora_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """How adapters are held for a model with such weights."""
+
+    @abstractmethod
+    def new_lora(
+        self, matrix: Matrix, widths: list[int], limits: LoraLimits, dtype: torch.dtype
+    ) -> LoraStack:
+        """Room for adapters on a matrix of a `dtype` model. `widths` are the outputs of the
+        projections that it fuses; with a gate, the gate's and the up projection's."""
+
+    @abstractmethod
     def embed(
         self,
         table: Matrix,
@@ -183,8 +199,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
+    def embed_lora(
+        self, lora: Lora, slots: Slots, rows: Rows, out: Tensor, by_position: bool = False
+    ) -> None:
+        """Add each row's adapter's change to the embedding of its token, or of its position."""
+
+    @abstractmethod
     def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
-        """Copy the rows of `x` that `picks` (int32) names."""
+        """Copy the rows of `x` that `picks` (int32) names. A pick that is PADDING gives zeros."""
 
     @abstractmethod
     def rms_norm(
@@ -199,10 +221,13 @@ class Kernels(ABC):
         """Like `rms_norm`, of each row less its mean, and with a bias."""
 
     @abstractmethod
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, lora: Lora | None = None
+    ) -> None:
         """Write, or add, activation(x·weightᵀ + bias); with a gate, activation(x·gateᵀ)·x·weightᵀ.
 
-        An `out` narrower than the matrix gets its first outputs.
+        An `out` narrower than the matrix gets its first outputs. With `lora`, each row's weights
+        are those plus its adapter's B·A. A row with no adapter has the bits that it has without.
         """
 
     @abstractmethod
@@ -244,6 +269,14 @@ class Kernels(ABC):
     @abstractmethod
     def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
         """Read the token that follows each row in its slot."""
+
+    @abstractmethod
+    def scale_prompt_logits(self, logits: Tensor, slots: Slots, rows: Rows) -> None:
+        """Apply the slot's `prompt_temperature`, in place, to each row that scores a prompt token.
+
+        The bits are those that `sample` leaves at that temperature. `logits` comes from
+        `new_activations`. Other rows, and those whose slot is PADDING, are left alone.
+        """
 
     @abstractmethod
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:

@@ -1,13 +1,17 @@
 """Chains a model's blocks. It knows no family, and no kind of mixer or feed-forward block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Kernels, Rows, Slots
+from lockstep_generator.kernels.lora import NO_ADAPTERS, LoraLimits
+from lockstep_generator.models.adapters.store import AdapterStore
+from lockstep_generator.models.adapters.targets import Targets
 from lockstep_generator.models.blocks.base import (
     BlockContext,
     FeedForward,
@@ -16,11 +20,17 @@ from lockstep_generator.models.blocks.base import (
     Workspace,
 )
 from lockstep_generator.models.blocks.embedding import Embedding
+from lockstep_generator.models.blocks.norm import Norm
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.formats.checkpoint import Checkpoint
 from lockstep_generator.models.identity import vectors_hashed_first
+from lockstep_generator.models.residency import Destination, DryRun, Resident
 from lockstep_generator.models.rotary import rotary_table
 from lockstep_generator.models.weights import WeightReader, first_stored
+
+# Called with a layer's output: the float32 residual [rows, hidden], which the next layer
+# overwrites. A pass that has one cannot be captured.
+Tap: TypeAlias = Callable[[Tensor], None]
 
 
 class _Layer(NamedTuple):
@@ -33,20 +43,59 @@ class _Layer(NamedTuple):
         self.feed_forward.forward(work)
 
 
+class _Blocks(NamedTuple):
+    context: BlockContext
+    embedding: Embedding
+    layers: list[_Layer]
+    final_norm: Norm
+
+
 class Decoder:
     """A model's weights on a device. `allocate` gives it the memory to run in."""
 
-    def __init__(self, kernels: Kernels, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        lora: LoraLimits = NO_ADAPTERS,
+    ) -> None:
         self.kernels, self.config, self.dtype = kernels, config, checkpoint.dtype
-        weights = WeightReader(kernels, checkpoint, _root(config, checkpoint))
-        context = BlockContext(kernels, weights, self.dtype, config.hidden_size, config.norm)
-        self._embedding = Embedding(
-            config.embedding, context, config.vocab_size, config.context_length
+        self._resident, self._targets = Resident(kernels), Targets(kernels, lora, self.dtype)
+        context, self._embedding, self._layers, self._final_norm = self._read(
+            checkpoint, self._resident, self._targets
         )
-        self._layers = [self._load_layer(index, context) for index in range(len(config.layers))]
-        self._final_norm = context.read_norm(config.layout.final_norm)
         self._residual, self._normed = context.residual, context.normed
-        self.encodings = frozenset(weights.encodings)  # Of its quantized matrices.
+        self.adapters = AdapterStore(self._targets, config.layout.roots, config.embedding.head)
+        # Each key that it read from that checkpoint, with the shape that it is stored in.
+        self.shapes: Mapping[str, tuple[int, ...]] = context.weights.shapes
+        matrices = self._resident.matrices.values()
+        self.encodings = frozenset(it.encoding for it in matrices if it.encoding)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Read all of another checkpoint, and refuse it if `reload` could not take it.
+
+        This writes nothing, so it may run in any thread while the model serves.
+        """
+        keys = self.config.embedding.table_keys(checkpoint, _root(self.config, checkpoint))
+        if len(keys) == 2 and self._embedding.is_tied:
+            raise StartupError(
+                f"{keys[1]} differs from {keys[0]}, and the model that is being served ties them."
+            )
+        if len(keys) == 1 and not self._embedding.is_tied:
+            raise StartupError(
+                f"{keys[0]} is both the embedding and the head, and the model that is being "
+                "served has a head of its own."
+            )
+        unused = Targets(self.kernels, NO_ADAPTERS, self.dtype)
+        self._read(checkpoint, DryRun(self._resident), unused)
+
+    def reload(self, checkpoint: Checkpoint) -> None:
+        """Overwrite the weights with ones that `check` has passed, while no pass runs.
+
+        No address changes, so captured graphs use the new weights, and adapters stay loaded.
+        """
+        self._read(checkpoint, self._resident, self._targets)
 
     def allocate(self, *, pages: int, max_rows: int, max_length: int) -> "Instance":
         tables = [rotary_table(each, max_length) for each in self.config.rotary_frequencies]
@@ -58,27 +107,51 @@ class Decoder:
             self._new_workspace(min(max_rows, self.kernels.logit_rows)),
         )
 
-    def forward(self, states: Sequence[Any], slots: Slots, rows: Rows, work: Workspace) -> None:
+    def forward(
+        self, states: Sequence[Any], slots: Slots, rows: Rows, work: Workspace, tap: Tap | None
+    ) -> None:
         """Add these rows to every mixer's state.
 
         The rest of the last layer changes no state, so `logits` runs it, for its own rows alone.
         """
-        self._embedding.embed(slots, rows, work[self._residual])
+        if work.adapters is not None:
+            self.kernels.pick(slots.adapter[:, None], rows.slots, work.adapters[:, None])
+        self._embedding.embed(slots, rows, work[self._residual], work.adapters)
         for layer, state in zip(self._layers, states, strict=True):
             layer.mixer.mix(state, slots, rows, work)
             if layer is not self._layers[-1]:
-                layer.finish(work)
+                self._finish(layer, work, tap)
 
-    def logits(self, passed: Workspace, picks: Tensor, work: Workspace, out: Tensor) -> None:
+    def logits(
+        self, passed: Workspace, picks: Tensor, work: Workspace, out: Tensor, tap: Tap | None
+    ) -> None:
         """The logits of some rows of the forward pass that used `passed`, which is left intact."""
         last = self._layers[-1]
+        if passed.adapters is not None and work.adapters is not None:
+            self.kernels.pick(passed.adapters[:, None], picks, work.adapters[:, None])
         for buffer in (self._residual, last.mixer.mixed):
             self.kernels.pick(passed[buffer], picks, work[buffer])
-        last.finish(work)
+        self._finish(last, work, tap)
         self._final_norm.write(work[self._residual], work[self._normed])
-        self._embedding.logits(work[self._normed], out)
+        self._embedding.logits(work[self._normed], out, work.adapters)
 
-    def _load_layer(self, index: int, model: BlockContext) -> _Layer:
+    def _finish(self, layer: _Layer, work: Workspace, tap: Tap | None) -> None:
+        layer.finish(work)
+        if tap:
+            tap(work[self._residual])
+
+    def _read(self, checkpoint: Checkpoint, destination: Destination, targets: Targets) -> _Blocks:
+        kernels, config = self.kernels, self.config
+        weights = WeightReader(kernels, checkpoint, destination, targets, _root(config, checkpoint))
+        context = BlockContext(kernels, weights, self.dtype, config.hidden_size, config.norm)
+        return _Blocks(
+            context,
+            Embedding(config.embedding, context, config.vocab_size, config.context_length),
+            [self._read_layer(index, context) for index in range(len(config.layers))],
+            context.read_norm(config.layout.final_norm),
+        )
+
+    def _read_layer(self, index: int, model: BlockContext) -> _Layer:
         layer, layout = self.config.layers[index], self.config.layout
         weights = model.weights.within(f"{layout.layers}.{index}.", layout.transposed)
         for key, width in vectors_hashed_first(layer, self.config.hidden_size):
@@ -89,14 +162,20 @@ class Decoder:
     def _new_workspace(self, rows: int) -> Workspace:
         """One tensor for each distinct buffer, so that more layers take no more memory."""
         buffers = [it for layer in self._layers for block in layer for it in block.buffers]
-        return {
+        tensors = {
             buffer: self.kernels.new_activations(rows, buffer.width, buffer.dtype)
             for buffer in dict.fromkeys([self._residual, self._normed, *buffers])
         }
+        if not self.adapters.limits.places:
+            return Workspace(tensors)
+        return Workspace(tensors, torch.zeros(rows, dtype=torch.int32, device=self.kernels.device))
 
 
 class Instance:
-    """A decoder with a KV cache and buffers of its own. Several may share one decoder's weights."""
+    """A decoder with a KV cache and buffers of its own. Several may share one decoder's weights.
+
+    In an `adapted` pass each row takes its slot's adapter. Any other launches no kernel of LoRA's.
+    """
 
     def __init__(
         self, decoder: Decoder, states: Sequence[Any], work: Workspace, picked_work: Workspace
@@ -104,16 +183,34 @@ class Instance:
         self._decoder, self._states = decoder, states
         self._work, self._picked_work = work, picked_work
 
-    def forward(self, slots: Slots, rows: Rows) -> None:
-        self._decoder.forward(self._states, slots, rows, _first(self._work, len(rows)))
+    def forward(
+        self, slots: Slots, rows: Rows, adapted: bool = False, tap: Tap | None = None
+    ) -> None:
+        """`tap` gets the output of each layer but the last."""
+        self._decoder.forward(self._states, slots, rows, self._work.first(len(rows), adapted), tap)
 
-    def logits(self, picks: Tensor, out: Tensor) -> None:
-        """For up to `logit_rows` rows of the last forward pass."""
-        self._decoder.logits(self._work, picks, _first(self._picked_work, len(picks)), out)
+    def logits(
+        self, picks: Tensor, out: Tensor, adapted: bool = False, tap: Tap | None = None
+    ) -> None:
+        """For up to `logit_rows` rows of the last forward pass. `tap` gets the last layer's."""
+        work = self._picked_work.first(len(picks), adapted)
+        self._decoder.logits(self._work, picks, work, out, tap)
 
 
 def cache_bytes_a_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> int:
     return sum(layer.mixer.cache_bytes_a_token(kernels, dtype) for layer in config.layers)
+
+
+def adapter_bytes(
+    kernels: Kernels, config: ModelConfig, dtype: torch.dtype, limits: LoraLimits
+) -> int:
+    """The room that a decoder keeps for adapters: an A and a B of the highest rank everywhere."""
+    hidden, table = config.hidden_size, config.vocab_size + config.hidden_size
+    blocks = [block for layer in config.layers for block in (layer.mixer, layer.feed_forward)]
+    matrices = table + sum(block.lora_parameters_a_rank(hidden) for block in blocks)
+    embeddings = table + (config.context_length + hidden if config.embedding.positions else 0)
+    a_rank = matrices * kernels.lora_dtype(dtype).itemsize + embeddings * torch.float32.itemsize
+    return limits.places * limits.padded_rank * a_rank
 
 
 def _root(config: ModelConfig, checkpoint: Checkpoint) -> str:
@@ -121,7 +218,3 @@ def _root(config: ModelConfig, checkpoint: Checkpoint) -> str:
     probe = f"{config.layout.layers}.0.{config.layers[0].mixer.norm}.weight"
     keys = [root + probe for root in config.layout.roots]
     return first_stored(checkpoint, keys).removesuffix(probe)
-
-
-def _first(work: Workspace, rows: int) -> Workspace:
-    return {buffer: tensor[:rows] for buffer, tensor in work.items()}

@@ -3,46 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import Kernels, Matrix
-from lockstep_generator.kernels.sources import (
-    CHUNK,
-    Float8,
-    Grouped,
-    WeightSource,
-    are_alike,
-    stack,
-)
+from lockstep_generator.kernels.sources import CHUNK, Float8, Grouped, WeightSource, are_alike
 
 
-class FusedLinear:
-    """One matmul for each matrix, into adjacent columns of one output."""
-
-    def __init__(self, kernels: Kernels, matrices: Sequence[Matrix], widths: list[int]) -> None:
-        self._kernels, self._matrices, self._widths = kernels, matrices, widths
-
-    def write(self, x: Tensor, out: Tensor) -> None:
-        parts = torch.split(out, self._widths, dim=1)
-        for matrix, columns in zip(self._matrices, parts, strict=True):
-            self._kernels.linear(x, matrix, columns)
-
-
-def stack_alike(parts: Sequence[WeightSource]) -> list[WeightSource]:
-    """The same outputs in the same order, in as few weights as can hold them."""
-    runs: list[list[WeightSource]] = []
-    for part in parts:
-        if runs and are_alike([runs[-1][0], part]):
-            runs[-1].append(part)
-        else:
-            runs.append([part])
-    return [stack(run) for run in runs]
+def alike_runs(parts: Sequence[WeightSource]) -> list[slice]:
+    """The runs of neighbours that can be stacked into one matrix, as few as possible."""
+    cuts = [at for at in range(1, len(parts)) if not are_alike(parts[at - 1 : at + 1])]
+    return [slice(start, end) for start, end in pairwise([0, *cuts, len(parts)])]
 
 
 def in_common_form(parts: Sequence[WeightSource]) -> Sequence[WeightSource] | None:
-    """The very same weights in one form, as a gate and its partner need; None if there is none."""
+    """The same weights in one form, as a gate and its up projection need; None if there is none."""
     if are_alike(parts):
         return parts
     grouped = [part for part in parts if isinstance(part, Grouped)]

@@ -23,7 +23,7 @@ BUILDS = {
     (90, "float32"): ("toy",),  # No size is a power of two.
 }
 KERNELS = {
-    *("embed", "norm", "linear", "pick", "append", "next_ids", "score"),
+    *("embed", "norm", "linear", "pick", "append", "next_ids", "score", "scale_prompt_logits"),
     *("rotate_and_store", "attend", "merge"),
     *("process", "narrow", "choose"),
 }

@@ -8,8 +8,11 @@ import pytest
 import torch
 
 from lockstep._service.startup import StartupError
+from lockstep_generator.kernels.lora import NO_ADAPTERS
 from lockstep_generator.kernels.sources import Dense, are_alike, dequantized
-from lockstep_generator.models.fusion import in_common_form, stack_alike
+from lockstep_generator.models.adapters.targets import Targets
+from lockstep_generator.models.fusion import alike_runs, in_common_form
+from lockstep_generator.models.residency import Resident
 from lockstep_generator.models.weights import WeightReader
 from tests.support.quantized import FORMS, random_source
 
@@ -28,12 +31,13 @@ def reader(kernels, weights):
     checkpoint = Mock()
     checkpoint.matrix = lambda key, *_: weights[key.removesuffix(".weight")]
     checkpoint.read = lambda _, outputs: torch.arange(outputs) / 8
-    return WeightReader(kernels, checkpoint, "")
+    targets = Targets(kernels, NO_ADAPTERS, torch.float16)
+    return WeightReader(kernels, checkpoint, Resident(kernels), targets)
 
 
 def test_only_neighbours_that_are_alike_are_stacked():
     parts = [source(form, 8) for form in ("q4_k", "q4_k", "q6_k", "q4_k")]
-    assert [len(it.values) for it in stack_alike(parts)] == [16, 8, 8]
+    assert alike_runs(parts) == [slice(0, 2), slice(2, 3), slice(3, 4)]
 
 
 @pytest.mark.parametrize("forms", [("q4_k", "q4_k", "q6_k"), ("gptq_act_order", "dense", "q8_0")])
@@ -45,11 +49,13 @@ def test_each_part_writes_its_own_columns_as_it_would_alone(kernels, forms, rows
     x = kernels.new_activations(rows, INPUTS, torch.float16)
     x.copy_(torch.randn(rows, INPUTS, generator=torch.Generator().manual_seed(0)))
     out = kernels.new_activations(rows, 110, torch.float16)
-    weight_reader.fused_linear(list(sizes), list(sizes.values()), INPUTS, bias=True).write(x, out)
-    assert weight_reader.encodings == {it.encoding for it in weights.values()} - {None}
+    fused = weight_reader.fused_linear(list(sizes), list(sizes.values()), INPUTS, bias=True)
+    fused.write(x, out, None)
+    packed = weight_reader.destination.matrices.values()
+    assert {it.encoding for it in packed} == {it.encoding for it in weights.values()}
     for name, columns in zip(sizes, out.split(list(sizes.values()), dim=1), strict=True):
         alone = kernels.new_activations(rows, sizes[name], torch.float16)
-        kernels.linear(x, weight_reader.linear(name, sizes[name], INPUTS, bias=True), alone)
+        reader(kernels, weights).linear(name, sizes[name], INPUTS, bias=True).write(x, alone, None)
         assert torch.equal(columns, alone)
 
 

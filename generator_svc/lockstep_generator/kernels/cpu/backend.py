@@ -9,11 +9,13 @@ from torch import Tensor
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cpu import attention, matmul, rowwise, sampling, scoring
 from lockstep_generator.kernels.cpu.compiler import check_cpu, plain
+from lockstep_generator.kernels.cpu.lora_launches import NO_LORA, LoraLaunches, new_stack
 from lockstep_generator.kernels.cpu.machine import free_memory, usable_cores
 from lockstep_generator.kernels.cpu.packing import Packer
 from lockstep_generator.kernels.cpu.panels import STREAMS, outputs_a_panel
 from lockstep_generator.kernels.cpu.quantized.dot import usable_instruction_sets
 from lockstep_generator.kernels.cpu.quantized.launches import QuantizedLaunches
+from lockstep_generator.kernels.cpu.staging import Staging
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
 from lockstep_generator.kernels.cpu.vectors import LANES
@@ -27,6 +29,7 @@ from lockstep_generator.kernels.interface import (
     Scores,
     Slots,
 )
+from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack
 from lockstep_generator.kernels.sources import WeightSource
 
 _PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
@@ -43,10 +46,11 @@ class CpuKernels(Kernels):
         self._team = Team(threads or usable_cores())
         self._packer = Packer(self._team)
         self._recording: list[Launch] | None = None
-        self._staged = [torch.empty(0)]  # Outgrown ones stay, since captured programs use them.
+        self._staging = Staging()  # For a matmul's input, in the order in which it is read.
         instruction_set = instruction_set or usable_instruction_sets()[0]
         self._quantized = QuantizedLaunches(self._team, instruction_set, self._staging)
-        self._ones = torch.ones(WIDTH)
+        self._lora = LoraLaunches(self._team)
+        self._ones = torch.ones(WIDTH, dtype=torch.float32)
 
     def free_memory(self) -> int:
         return free_memory()
@@ -64,7 +68,7 @@ class CpuKernels(Kernels):
         # Padded for loads past the end, to an odd number of cache lines so that rows do not
         # evict each other.
         lines = (width + WIDTH) // 16 + 1 | 1
-        return torch.empty(rows, lines * 16)[:, :width]
+        return torch.empty(rows, lines * 16, dtype=torch.float32)[:, :width]
 
     def pack(
         self,
@@ -76,6 +80,14 @@ class CpuKernels(Kernels):
         into: Matrix | None = None,
     ) -> Matrix:
         return self._packer.pack(weight, gate, bias, activation, into)
+
+    def lora_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def new_lora(
+        self, matrix: Matrix, widths: list[int], limits: LoraLimits, dtype: torch.dtype
+    ) -> LoraStack:
+        return new_stack(matrix, widths, limits)
 
     def embed(
         self,
@@ -94,6 +106,11 @@ class CpuKernels(Kernels):
         weights = (*_strided(table.data), table.outputs, table.inputs)
         self._launch(Launch(matmul.embed, len(rows), (*tokens, *weights, *results)))
 
+    def embed_lora(
+        self, lora: Lora, slots: Slots, rows: Rows, out: Tensor, by_position: bool = False
+    ) -> None:
+        self._launch(self._lora.embed(lora, slots, rows, out, by_position))
+
     def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
         arguments = (*_strided(x), picks, x.shape[1], *_strided(out))
         self._launch(Launch(rowwise.pick, len(out), arguments, grain=16))
@@ -110,10 +127,16 @@ class CpuKernels(Kernels):
         arguments = (*_strided(x), x.shape[1], weight, bias, float(epsilon), *_strided(out))
         self._launch(Launch(rowwise.layer_norm, len(out), arguments, grain=16))
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        rows, outputs = out.shape
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, lora: Lora | None = None
+    ) -> None:
+        (rows, outputs), expand = out.shape, NO_LORA
+        if lora:
+            shrink, expand = self._lora.shrink(x, lora)
+            self._launch(shrink)
         mode = matmul.GATE if matrix.gated else matmul.ADD if add else matmul.WRITE
-        finish = (*_optional(matrix.bias, self._ones), matmul.ACTIVATIONS[matrix.activation], mode)
+        activation = matmul.ACTIVATIONS[matrix.activation]
+        finish = (*expand, *_optional(matrix.bias, self._ones), activation, mode)
         if matrix.encoding:
             for launch in self._quantized.linear(x, matrix, outputs, (*finish, *_strided(out))):
                 self._launch(launch)
@@ -181,6 +204,10 @@ class CpuKernels(Kernels):
         arguments = (ids, rows.slots, rows.positions, *_strided(slots.tokens))
         self._launch(Launch(sampling.next_ids, len(rows), arguments, grain=len(rows)))
 
+    def scale_prompt_logits(self, logits: Tensor, slots: Slots, rows: Rows) -> None:
+        arguments = (*_strided(logits), logits.shape[1], rows.slots, rows.positions, slots)
+        self._launch(Launch(scoring.scale_prompt_logits, len(rows), arguments))
+
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
         results = (out.logprobs, out.ranks, out.top_ids, *_strided(out.top_logprobs))
         arguments = (*_strided(logits), logits.shape[1], ids, alternatives, *results)
@@ -210,12 +237,6 @@ class CpuKernels(Kernels):
         tiled = self._staging(x.numel())
         self._launch(Launch(matmul.interleave, tiles, (*_strided(x), rows, tiles, inputs, tiled)))
         return tiled
-
-    def _staging(self, size: int) -> Tensor:
-        """Room for a matmul's input, in the order in which it is read."""
-        if size > len(self._staged[-1]):
-            self._staged.append(torch.empty(2 ** size.bit_length()))
-        return self._staged[-1]
 
 
 def _blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:

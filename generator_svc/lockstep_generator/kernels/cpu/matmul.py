@@ -4,6 +4,7 @@ from math import pi, sqrt
 
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.elementary import exp
+from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
 from lockstep_generator.kernels.cpu.panels import (
     HALF,
     ROUND,
@@ -30,6 +31,7 @@ ACTIVATIONS = {None: NONE, "silu": SILU, "gelu": GELU}
 GELU_LINEAR = sqrt(8 / pi)
 GELU_CUBIC = 0.044715 * GELU_LINEAR
 _RUN_WEIGHTS = RUN * WIDTH
+_expand = expand_for(WIDTH)
 
 
 @for_any_height
@@ -129,6 +131,9 @@ def linear(
     stream_stride: int,
     block: int,  # All inputs, or a multiple of ROUND.
     prefetch_distance: int,  # In weights, within each stream.
+    lora: Tables | None,
+    lora_parts: int,
+    max_rank: int,
     bias: Pointer,
     biased: int,
     activation: int,
@@ -142,6 +147,8 @@ def linear(
     Meanwhile each tile prefetches its share of what comes next: memory and arithmetic overlap at
     any number of rows. A sum is saved between blocks and resumed, so blocking changes no bit.
     """
+    if lora is not None:
+        prefetch_b(lora, max_rank, panel, WIDTH, rows)
     share = (_RUN_WEIGHTS + tiles - 1) // tiles
     for k in range(0, inputs, block):
         depth = min(block, inputs - k)
@@ -151,6 +158,8 @@ def linear(
             ahead = here + (prefetch_distance + tile * share * (depth // ROUND))
             saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
             _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
+    if lora is not None:
+        _expand(lora, lora_parts, max_rank, panel, 0, rows, sums)
     width = outputs_a_panel(mode == GATE)
     count = min(width, outputs - panel * width)
     bias = bias + biased * panel * WIDTH

@@ -7,8 +7,9 @@ import mmap
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.cpu.compiler import plain
+from lockstep_generator.kernels.cpu.compiler import inline, plain
 from lockstep_generator.kernels.cpu.panels import (
+    HALF,
     STREAMS,
     by_panel,
     input_offset,
@@ -25,24 +26,32 @@ from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource
 
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
-_PANELS_AT_ONCE = 64  # Bounds the copies that packing makes.
 _STAGGER = 17 * 64  # Elements between streams, so that they do not compete for a cache's sets.
+
+
+@inline
+def _row(low: Pointer, high: Pointer, index: int, inputs: int) -> Pointer:
+    return low + index * inputs if index < HALF else high + (index - HALF) * inputs
 
 
 def _transpose(
     panel: int,
     _: Pointer,
-    rows: Pointer,
+    low: Pointer,  # The rows for the first half of the first panel.
+    high: Pointer,  # For its second half.
+    panel_stride: int,
     order: Pointer,
     inputs: int,
     out: Pointer,
     stream_stride: int,
 ) -> None:
-    rows, out = rows + panel * WIDTH * inputs, out + panel * panel_size(inputs)
+    low, high = low + panel * panel_stride, high + panel * panel_stride
+    out = out + panel * panel_size(inputs)
     # Four rows at a time: they are often a power of two apart, and more would evict each other.
     for column in range(0, WIDTH, 4):
-        a, b = rows + order[column] * inputs, rows + order[column + 1] * inputs
-        c, d = rows + order[column + 2] * inputs, rows + order[column + 3] * inputs
+        at = order + column
+        a, b = _row(low, high, at[0], inputs), _row(low, high, at[1], inputs)
+        c, d = _row(low, high, at[2], inputs), _row(low, high, at[3], inputs)
         for k in range(inputs):
             target = out + (input_offset(k, stream_stride) + column)
             target[0], target[1], target[2], target[3] = a[k], b[k], c[k], d[k]
@@ -69,7 +78,7 @@ class Packer:
         if quantized := [part for part in parts if not isinstance(part, Dense)]:
             write_panels(self._team, quantized, matrix.data)
         else:
-            self._write_dense(parts, matrix.data)
+            self._write_dense([part.values.contiguous() for part in parts], matrix.data)
         if matrix.order is not None and isinstance(weight, Grouped) and weight.order is not None:
             matrix.order.copy_(weight.order)
         if matrix.bias is not None and bias is not None:
@@ -77,7 +86,8 @@ class Packer:
         return matrix
 
     def _new_matrix(self, form: MatrixForm) -> Matrix:
-        bias = torch.zeros(form.outputs + max(WIDTH, PANEL)) if form.biased else None
+        padded = form.outputs + max(WIDTH, PANEL)
+        bias = torch.zeros(padded, dtype=torch.float32) if form.biased else None
         described = form.outputs, form.inputs, form.gated, bias, form.activation
         if form.encoding:
             shape = matrix_shape(form.encoding, form.outputs * (1 + form.gated), form.inputs)
@@ -93,20 +103,26 @@ class Packer:
         data = data.view(STREAMS, -1)[:, :size].view(STREAMS, panels, -1)
         return Matrix(data, *described)
 
-    def _write_dense(self, parts: list[WeightSource], data: Tensor) -> None:
+    def _write_dense(self, parts: list[Tensor], data: Tensor) -> None:
+        """Only the rows of a last, partly filled panel are copied first, to pad them."""
         share = WIDTH // len(parts)
-        for first in range(0, data.shape[1], _PANELS_AT_ONCE):
-            these = slice(first, first + _PANELS_AT_ONCE)
-            pieces = [part.values[these.start * share : these.stop * share] for part in parts]
-            self._write_panels(by_panel(pieces, WIDTH), data[:, these])
+        whole = len(parts[0]) // share
+        if whole:
+            self._write_panels(parts, data[:, :whole])
+        if whole < data.shape[1]:
+            padded = by_panel([part[whole * share :] for part in parts], WIDTH)
+            self._write_panels([padded[0]], data[:, whole:])
 
-    def _write_panels(self, rows: Tensor, out: Tensor) -> None:
-        order = torch.arange(WIDTH)
-        if rows.dtype == torch.bfloat16:
+    def _write_panels(self, parts: list[Tensor], out: Tensor) -> None:
+        """`parts` are a weight, or a gate and its up projection."""
+        order, inputs = torch.arange(WIDTH), parts[0].shape[1]
+        if out.dtype == torch.bfloat16:
             order = order.view(2, -1).T.contiguous()  # As `vectors.load` expects.
-        bits = {2: torch.int16, 4: torch.int32}[rows.element_size()]
-        arguments = (rows.view(bits), order, rows.shape[2], out.view(bits), out.stride(0))
-        self._team.run(Program([Launch(_transpose, len(rows), arguments)]))
+        bits = {2: torch.int16, 4: torch.int32}[out.element_size()]
+        low, high = parts if len(parts) == 2 else (parts[0], parts[0][HALF:])
+        source = low.view(bits), high.view(bits), WIDTH // len(parts) * inputs
+        arguments = (*source, order, inputs, out.view(bits), out.stride(0))
+        self._team.run(Program([Launch(_transpose, out.shape[1], arguments)]))
 
     def _allocate(self, size: int) -> Tensor:
         if size > len(self._spare):

@@ -191,7 +191,7 @@ class Team:
     def __init__(self, size: int) -> None:
         self.size = size
         self._shared = torch.zeros(_SCRATCH_BYTES + 1, dtype=torch.int64)
-        self._scratch = torch.empty(size, 0)
+        self._scratch = torch.empty(size, 0, dtype=torch.float32)
         shared = _POINTERS[torch.int64]
         self._issue = callable_without_gil(_issue, (shared, types.int64, types.int64))
         self._assist = callable_without_gil(_assist, (shared, types.int64))
@@ -206,7 +206,7 @@ class Team:
 
     def run(self, program: Program) -> None:
         if program.scratch > self._scratch.shape[1]:
-            self._scratch = torch.empty(self.size, -(-program.scratch // 1024) * 1024)
+            self._scratch = self._scratch.new_empty(self.size, -(-program.scratch // 1024) * 1024)
             self._shared[_SCRATCH] = self._scratch.data_ptr()
             self._shared[_SCRATCH_BYTES] = self._scratch[0].nbytes
         if program.tickets > 1:

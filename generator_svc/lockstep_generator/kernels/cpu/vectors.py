@@ -117,6 +117,12 @@ def full(value: Any) -> Typed:
 
 
 @operation
+def zeros(lanes: Any) -> Typed:
+    result = VectorType("float", lanes.literal_value)
+    return result, lambda *_: ir.Constant(result.llvm, None)
+
+
+@operation
 def count_from(start: Any) -> Typed:
     """start, start + 1, ... in LANES lanes."""
     result = VectorType("int", LANES)

@@ -25,6 +25,7 @@ from lockstep_generator.kernels.cuda import (
 from lockstep_generator.kernels.cuda.cache import rotate_and_store
 from lockstep_generator.kernels.cuda.device import Device
 from lockstep_generator.kernels.cuda.linear import Linear
+from lockstep_generator.kernels.cuda.lora import embed_lora
 from lockstep_generator.kernels.interface import (
     Activation,
     HeadNorms,
@@ -35,6 +36,7 @@ from lockstep_generator.kernels.interface import (
     Scores,
     Slots,
 )
+from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack
 from lockstep_generator.kernels.sources import WeightSource
 
 _NUMERICS_VERSION = 2
@@ -91,6 +93,14 @@ class CudaKernels(Kernels):
     ) -> Matrix:
         return packing.pack(self.device, weight, gate, bias, activation, into)
 
+    def lora_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def new_lora(
+        self, matrix: Matrix, widths: list[int], limits: LoraLimits, dtype: torch.dtype
+    ) -> LoraStack:
+        return packing.new_lora(matrix, widths, limits, dtype)
+
     def embed(
         self,
         table: Matrix,
@@ -111,6 +121,19 @@ class CudaKernels(Kernels):
             **_whole_row(table.inputs),
         )
 
+    def embed_lora(
+        self, lora: Lora, slots: Slots, rows: Rows, out: Tensor, by_position: bool = False
+    ) -> None:
+        stack, tokens = lora.stack, None if by_position else slots.tokens
+        self._launch(
+            embed_lora,
+            (len(rows),),
+            *(tokens, slots.tokens.stride(0), rows.slots, rows.positions, lora.adapters),
+            *(stack.ranks, stack.max_rank, stack.a, stack.a.stride(2), stack.inputs, stack.b),
+            *(out.shape[1], *_strided(out)),
+            **_whole_row(out.shape[1]),
+        )
+
     def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
         arguments = *_strided(x), picks, x.shape[1], *_strided(out)
         self._launch(rowwise.pick, (len(out),), *arguments, **_whole_row(x.shape[1]))
@@ -125,8 +148,10 @@ class CudaKernels(Kernels):
     ) -> None:
         self._norm(x, weight, bias, epsilon, out, add=False)
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False) -> None:
-        self._linear(x, matrix, out, add)
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool = False, lora: Lora | None = None
+    ) -> None:
+        self._linear(x, matrix, out, add, lora)
 
     def attention(
         self,
@@ -204,6 +229,16 @@ class CudaKernels(Kernels):
     def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
         arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
         self._launch(rowwise.next_ids, (len(rows),), *arguments, num_warps=1)
+
+    def scale_prompt_logits(self, logits: Tensor, slots: Slots, rows: Rows) -> None:
+        self._launch(
+            scoring.scale_prompt_logits,
+            (len(rows),),
+            *(*_strided(logits), logits.shape[1], rows.slots, rows.positions),
+            *(slots.prompt_length, slots.prompt_temperature),
+            BLOCK=_SLICE,
+            num_warps=8,
+        )
 
     def score(self, logits: Tensor, ids: Tensor, alternatives: Tensor, out: Scores) -> None:
         rows, size = logits.shape

@@ -1,4 +1,4 @@
-"""Matmul on tensor cores, with the bias, the activation and the residual's add fused in.
+"""Matmul on tensor cores, fused with LoRA's expand, the bias, the activation and the add.
 
 It computes weights·xᵀ, so that the batch is the instruction's flexible side and one row takes the
 same instructions as thousands. It is split-K at fixed inputs: each part of a sum is one chain from
@@ -18,6 +18,7 @@ from lockstep_generator.kernels.cuda.language import (
     last_to_arrive,
     load_from_l2,
 )
+from lockstep_generator.kernels.cuda.lora import LoraTables, expand
 from lockstep_generator.kernels.cuda.quantized_layout import Tables
 
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
@@ -122,6 +123,7 @@ def linear(
     out_stride: Scalar,
     outputs: Scalar,
     bias: Pointer,  # Padded like the weights, or None.
+    lora: LoraTables,  # Or None.
     partials: Pointer,  # [panels, parts, ROWS, OUTPUTS]
     arrivals: Pointer,  # [panels], zero between launches
     OUTPUTS: tl.constexpr,
@@ -157,6 +159,8 @@ def linear(
         if last_to_arrive(arrivals + panel, parts):
             for part in range(parts):
                 total += load_from_l2(places + part * ROWS * OUTPUTS, live[None, :], 0.0)
+            if lora is not None:
+                total = expand(total, lora, output, row, live)
             _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
     else:
         for part in range(parts):
@@ -165,4 +169,6 @@ def linear(
             total += _multiply(
                 panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT
             )
+        if lora is not None:
+            total = expand(total, lora, output, row, live)
         _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)

@@ -6,6 +6,7 @@ from torch import Tensor
 from lockstep_generator.kernels.cuda import quantized_layout, tiles
 from lockstep_generator.kernels.cuda.quantized_layout import Layout, Tables
 from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
+from lockstep_generator.kernels.lora import LoraLimits, LoraStack, adjacent_parts, gated_parts
 from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource, take_outputs
 
 _WEIGHTS_AT_ONCE = 2**23  # Bounds the copies that packing quantized weights makes.
@@ -29,6 +30,14 @@ def pack(
     if matrix.bias is not None and bias is not None:
         matrix.bias[: form.outputs].copy_(bias)
     return matrix
+
+
+def new_lora(
+    matrix: Matrix, widths: list[int], limits: LoraLimits, dtype: torch.dtype
+) -> LoraStack:
+    columns = sum(widths) + -sum(widths) % tiles.OUTPUTS_MULTIPLE
+    part_of = gated_parts(1, columns) if matrix.gated else adjacent_parts(widths, columns)
+    return LoraStack(limits, matrix.inputs, part_of, 1, dtype, matrix.data.device)
 
 
 def arguments(matrix: Matrix) -> tuple[Tensor, int, Tables | None, Layout | None]:
@@ -67,7 +76,7 @@ def _allocate(device: torch.device, form: MatrixForm) -> Matrix:
         data, tables = quantized_layout.allocate(device, layout, height, inputs)
         if encoding.is_reordered:
             order = torch.zeros(inputs, dtype=torch.int32, device=device)
-    bias = torch.zeros(height, device=device) if form.biased else None
+    bias = torch.zeros(height, dtype=torch.float32, device=device) if form.biased else None
     return Matrix(
         data, form.outputs, inputs, form.gated, bias, form.activation, encoding, tables, order
     )

@@ -34,6 +34,7 @@ class Operands(NamedTuple):
     itemsize: int  # Of the activations.
     weight_bytes: int  # What one output's weights take in a stage of the pipeline.
     quantized: bool = False
+    adapted: bool = False  # Whether it ends with LoRA's expand.
 
 
 class AttentionTile(NamedTuple):
@@ -61,6 +62,7 @@ _IN_PARTS = {
     None: Tile(128, 128, 8, 4),
 }
 _MOST_SHARED_ROWS = 128  # A wider tile's registers leave no room on its SM for another.
+_MOST_ADAPTED_ROWS = 128  # The expand holds two sets of sums.
 _MOST_FLOAT32_ROWS = 32  # It uses no tensor cores, so larger tiles only spill registers.
 
 
@@ -86,6 +88,8 @@ def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool 
         tile = tiles[_MOST_FLOAT32_ROWS]._replace(spread=False)
     else:
         tile = next(tile for most, tile in tiles.items() if most is None or rows <= most)
+    if operands.adapted:
+        tile = tile._replace(rows=min(tile.rows, _MOST_ADAPTED_ROWS))
     if operands.quantized and not hopper:
         # There the warps divide a wide tile by rows, so each widens every weight, and spills.
         tile = tile._replace(rows=min(tile.rows, tile.outputs))

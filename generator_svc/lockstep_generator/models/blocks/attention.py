@@ -46,6 +46,10 @@ class AttentionConfig:
     def cache_bytes_a_token(self, kernels: Kernels, dtype: torch.dtype) -> int:
         return 2 * self.kv_heads * self.head_dim * kernels.cache_dtype(dtype).itemsize
 
+    def lora_parameters_a_rank(self, hidden_size: int) -> int:
+        """The inputs and the outputs of all its projections."""
+        return (len(self.qkv) + 1) * hidden_size + 2 * (self.heads + self.kv_heads) * self.head_dim
+
     def load(self, context: BlockContext) -> "Attention":
         return Attention(self, context)
 
@@ -64,8 +68,9 @@ class Attention(Mixer[AttentionState]):
 
         self._head_norms = None
         if config.head_norms:
-            both = [context.read_norm(name, config.head_dim).weight for name in config.head_norms]
-            self._head_norms = HeadNorms(torch.stack(both), context.norm.epsilon)
+            norm, names = context.norm, config.head_norms
+            both = torch.stack([norm.read_weight(weights, name, config.head_dim) for name in names])
+            self._head_norms = HeadNorms(weights.place(names[0], both), norm.epsilon)
         self._connection = ResidualConnection(context, config.norm, config.post_norm)
         self._qkv = weights.fused_linear(config.qkv, [queries, keys, keys], hidden, config.qkv_bias)
         self._out = weights.linear(config.out, hidden, queries, config.out_bias)
@@ -81,7 +86,7 @@ class Attention(Mixer[AttentionState]):
 
     def mix(self, state: AttentionState, slots: Slots, rows: Rows, work: Workspace) -> None:
         qkv, out = work[self._projected], work[self.mixed]
-        self._qkv.write(self._connection.read(work), qkv)
+        self._qkv.write(self._connection.read(work), qkv, work.adapters)
         options = self._config.window, self._scale, self._head_norms
         self._kernels.attention(qkv, state.rotary, state.cache, slots, rows, out, *options)
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,19 @@ class Buffer(NamedTuple):
     dtype: torch.dtype
 
 
-Workspace: TypeAlias = Mapping[Buffer, Tensor]  # Cut to the rows of one pass.
+@dataclass(frozen=True)
+class Workspace:
+    """The tensors of one pass, with a row for each of its rows."""
+
+    tensors: Mapping[Buffer, Tensor]
+    adapters: Tensor | None = None  # int32: each row's, or None where all are the base model's.
+
+    def __getitem__(self, buffer: Buffer) -> Tensor:
+        return self.tensors[buffer]
+
+    def first(self, rows: int, adapted: bool) -> Self:
+        adapters = self.adapters[:rows] if adapted and self.adapters is not None else None
+        return type(self)({buffer: it[:rows] for buffer, it in self.tensors.items()}, adapters)
 
 
 @dataclass(frozen=True)
@@ -45,8 +57,8 @@ class BlockContext:
     def normed(self) -> Buffer:
         return Buffer("normed", self.hidden_size, self.dtype)
 
-    def read_norm(self, name: str, width: int | None = None) -> Norm:
-        return Norm(self.kernels, self.norm, self.weights, name, width or self.hidden_size)
+    def read_norm(self, name: str) -> Norm:
+        return Norm(self.kernels, self.norm, self.weights, name, self.hidden_size)
 
 
 @dataclass(frozen=True)

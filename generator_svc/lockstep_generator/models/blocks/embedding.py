@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from lockstep_generator.kernels.interface import Rows, Slots
+from lockstep_generator.kernels.lora import Lora
+from lockstep_generator.models.adapters.targets import Module
 from lockstep_generator.models.blocks.base import BlockContext
+from lockstep_generator.models.formats.checkpoint import Checkpoint
+from lockstep_generator.models.projection import Projection
 from lockstep_generator.models.weights import first_stored
 
 
@@ -18,29 +22,42 @@ class EmbeddingConfig:
     positions: str | None = None  # Learned, and added to the token's embedding.
     head: tuple[str, ...] = ("lm_head",)  # Any of these whole names: it lies outside the root.
 
+    def table_keys(self, checkpoint: Checkpoint, root: str) -> list[str]:
+        """The embedding's and the head's, or one for both."""
+        head = first_stored(checkpoint, [f"{name}.weight" for name in self.head])
+        keys = [f"{root}{self.tokens}.weight", head]
+        # Either name may be the one that was saved. A head that was trained apart is kept apart.
+        if self.tied and not checkpoint.differ(*keys):
+            return [first_stored(checkpoint, keys)]
+        return keys
+
 
 class Embedding:
     def __init__(
         self, config: EmbeddingConfig, context: BlockContext, vocab_size: int, context_length: int
     ) -> None:
         self._kernels, self._scale = context.kernels, config.scale
-        weights, checkpoint = context.weights, context.weights.checkpoint
+        weights, targets, width = context.weights, context.weights.targets, context.hidden_size
 
-        head = first_stored(checkpoint, [f"{name}.weight" for name in config.head])
-        keys = [f"{weights.prefix}{config.tokens}.weight", head]
-        # Either name may be the one that was saved. A head that was trained apart is kept apart.
-        if config.tied and not checkpoint.differ(*keys):
-            keys = [first_stored(checkpoint, keys)]
-        tables = [weights.table(key, vocab_size, context.hidden_size) for key in keys]
-        self._tokens, self._head = tables[0], tables[-1]
+        keys = config.table_keys(weights.checkpoint, weights.root)
+        self.is_tied, names = len(keys) == 1, [config.tokens, config.head[0]]
+        uses = [names] if self.is_tied else [[name] for name in names]
+        tables = [weights.table(*pair, vocab_size, width) for pair in zip(keys, uses, strict=True)]
+        self._tokens, head = tables[0], tables[-1]
+        self._token_stack = targets.on_embedding(config.tokens, vocab_size, width, config.scale)
+        head_stack = targets.on_matrix(head, [Module(config.head[0], vocab_size)])
+        self._head = Projection(self._kernels, head, head_stack)
 
-        self._positions = None
+        self._positions, self._position_stack = None, None
         if config.positions:
-            shape = context_length, context.hidden_size
-            self._positions = weights.dense(f"{config.positions}.weight", *shape)
+            self._positions = weights.dense(f"{config.positions}.weight", context_length, width)
+            self._position_stack = targets.on_embedding(config.positions, context_length, width)
 
-    def embed(self, slots: Slots, rows: Rows, out: Tensor) -> None:
+    def embed(self, slots: Slots, rows: Rows, out: Tensor, adapters: Tensor | None) -> None:
         self._kernels.embed(self._tokens, slots, rows, out, self._scale, self._positions)
+        for stack, by_position in ((self._token_stack, False), (self._position_stack, True)):
+            if stack and adapters is not None:
+                self._kernels.embed_lora(Lora(stack, adapters), slots, rows, out, by_position)
 
-    def logits(self, x: Tensor, out: Tensor) -> None:
-        self._kernels.linear(x, self._head, out)
+    def logits(self, x: Tensor, out: Tensor, adapters: Tensor | None) -> None:
+        self._head.write(x, out, adapters)

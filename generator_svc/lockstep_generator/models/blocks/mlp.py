@@ -23,14 +23,16 @@ class MlpConfig:
         if self.gated and self.bias:
             raise ValueError("a gated MLP with biases is not supported")
 
+    def lora_parameters_a_rank(self, hidden_size: int) -> int:
+        return (2 + self.gated) * (hidden_size + self.intermediate_size)
+
     def load(self, context: BlockContext) -> "Mlp":
         return Mlp(self, context)
 
 
 class Mlp(FeedForward):
     def __init__(self, config: MlpConfig, context: BlockContext) -> None:
-        self._kernels, weights = context.kernels, context.weights
-        hidden, inner = context.hidden_size, config.intermediate_size
+        weights, hidden, inner = context.weights, context.hidden_size, config.intermediate_size
 
         self._connection = ResidualConnection(context, config.norm, config.post_norm)
         if config.gated:
@@ -45,5 +47,5 @@ class Mlp(FeedForward):
 
     def forward(self, work: Workspace) -> None:
         activated = work[self._activated]
-        self._kernels.linear(self._connection.read(work), self._up, activated)
+        self._up.write(self._connection.read(work), activated, work.adapters)
         self._connection.add_projection(activated, self._down, work)

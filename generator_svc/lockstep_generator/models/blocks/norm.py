@@ -14,14 +14,18 @@ class NormConfig:
     layer_norm: bool = False  # With a bias, in place of RMS norm.
     offset: float = 0.0  # Added to the stored weights.
 
+    def read_weight(self, weights: WeightReader, name: str, width: int) -> Tensor:
+        """With the offset, and not yet on the device."""
+        weight = weights.read(f"{name}.weight", width)
+        return weight + self.offset if self.offset else weight
+
 
 class Norm:
     def __init__(
         self, kernels: Kernels, config: NormConfig, weights: WeightReader, name: str, width: int
     ) -> None:
         self._kernels, self.epsilon = kernels, config.epsilon
-        weight = weights.dense(f"{name}.weight", width)
-        self.weight = weight + config.offset if config.offset else weight
+        self.weight = weights.place(name, config.read_weight(weights, name, width))
         self._bias = weights.dense(f"{name}.bias", width) if config.layer_norm else None
 
     def write(self, x: Tensor, out: Tensor) -> None:

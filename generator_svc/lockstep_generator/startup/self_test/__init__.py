@@ -10,9 +10,10 @@ import torch
 from lockstep._service.hub import first_line
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.lora import NO_ADAPTERS, LoraLimits
 from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.description import ModelConfig
-from lockstep_generator.startup.self_test import attention, matmul, rowwise, sampling
+from lockstep_generator.startup.self_test import attention, lora, matmul, rowwise, sampling
 from lockstep_generator.startup.self_test.inputs import Inputs
 from lockstep_generator.startup.self_test.trial import fault_in
 
@@ -20,15 +21,20 @@ from lockstep_generator.startup.self_test.trial import fault_in
 _TRIALS = (
     *(rowwise.embed, rowwise.pick, rowwise.rms_norm, rowwise.layer_norm),
     *(matmul.linear, attention.attention),
-    *(sampling.sample, sampling.append, sampling.next_ids, sampling.score),
+    *(sampling.sample, sampling.append, sampling.next_ids),
+    *(sampling.scale_prompt_logits, sampling.score, lora.lora, lora.embed_lora),
 )
 
 
 def self_test(
-    kernels: Kernels, config: ModelConfig, dtype: torch.dtype, encodings: Collection[Encoding] = ()
+    kernels: Kernels,
+    config: ModelConfig,
+    dtype: torch.dtype,
+    encodings: Collection[Encoding] = (),
+    adapters: LoraLimits = NO_ADAPTERS,
 ) -> None:
-    """`encodings` are those of the model's quantized weights."""
-    inputs = Inputs(kernels, config, dtype, encodings)
+    """`encodings` are those of the model's quantized weights, and `adapters` its room for those."""
+    inputs = Inputs(kernels, config, dtype, encodings, adapters.places > 0)
     for trials in _TRIALS:
         try:
             faults = (fault_in(trial, kernels, inputs.tolerance) for trial in trials(inputs))

@@ -24,8 +24,10 @@ class Inputs:
         config: ModelConfig,
         dtype: torch.dtype,
         encodings: Collection[Encoding] = (),
+        takes_adapters: bool = False,
     ) -> None:
         self.kernels, self.config, self.dtype, self.encodings = kernels, config, dtype, encodings
+        self.takes_adapters = takes_adapters
         self.generator = torch.Generator().manual_seed(0)
         held = kernels.new_activations(1, 1, dtype).dtype, kernels.cache_dtype(dtype)
         self.tolerance = max(1e-4, *(8 * torch.finfo(each).eps for each in held))
@@ -52,7 +54,7 @@ class Inputs:
 
     def random(self, *shape: int) -> Tensor:
         """On the host."""
-        return torch.randn(shape, generator=self.generator).to(self.dtype)
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32).to(self.dtype)
 
     def logits(self) -> Tensor:
         """On the host. No two of a row are equal, so there is one right order."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from lockstep_generator.kernels.interface import Activation
+from lockstep_generator.kernels.interface import Activation, Matrix
 from lockstep_generator.kernels.sources import Dense, WeightSource, dequantized
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.startup.self_test.inputs import Inputs
@@ -18,7 +18,7 @@ _OUTPUTS = 80
 _DEPTHS = (128, 1024)  # On a GPU, the deeper matrix takes split-K.
 
 
-class _Variant(NamedTuple):
+class Variant(NamedTuple):
     biased: bool = False
     activation: Activation | None = None
     gated: bool = False
@@ -26,64 +26,88 @@ class _Variant(NamedTuple):
     add: bool = False
     outputs: int = _OUTPUTS
 
+    def finished(self, sums: Tensor, bias: Tensor) -> Tensor:
+        """What the kernel writes over ones. With a gate, the gate's sums are the first columns."""
+        if self.gated:
+            z, result = sums.chunk(2, dim=1)
+        else:
+            z, result = sums + self.biased * bias + self.add, torch.ones(())
+        if self.activation:
+            z = silu(z) if self.activation == "silu" else gelu(z, approximate="tanh")
+        return z * result
+
+
+class Matmul(NamedTuple):
+    """One call's tensors on the device, and on the host what its result is checked by."""
+
+    variant: Variant
+    x: Tensor
+    matrix: Matrix
+    out: Tensor
+    sums: Tensor  # float64
+    bias: Tensor
+
 
 def linear(make: Inputs) -> Iterator[Trial]:
+    return (_trial(make, call) for call in matmuls(make))
+
+
+def matmuls(make: Inputs) -> Iterator[Matmul]:
     variants = dict.fromkeys([*_layer_variants(make.config), _logits_variant(make.config)])
-    rows = _batch_sizes(make)[-1]
+    rows = batch_sizes(make)[-1]
     for inputs in _DEPTHS:
         for variant in variants:
             weights = make.random(2, variant.outputs, inputs) / inputs**0.5
-            yield _trial(make, variant, make.random(rows, inputs), *map(Dense, weights))
+            yield _matmul(make, variant, make.random(rows, inputs), *map(Dense, weights))
     for encoding in sorted(make.encodings, key=str):
         for variant in variants:
             shape = variant.outputs, _DEPTHS[-1]
             weight, gate = (random_source(encoding, *shape, make.generator) for _ in range(2))
             values = exact_activations(rows, weight, make.generator)
-            yield _trial(make, variant, values, weight, gate)
+            yield _matmul(make, variant, values, weight, gate)
 
 
-def _layer_variants(config: ModelConfig) -> Iterator[_Variant]:
-    for layer in config.layers:
-        attention, mlp = layer.mixer, layer.feed_forward
-        yield _Variant(attention.qkv_bias)
-        yield _Variant(attention.out_bias, float32=True, add=not attention.post_norm)
-        yield _Variant(mlp.bias, mlp.activation, mlp.gated)
-        yield _Variant(mlp.bias, float32=True, add=not mlp.post_norm)
-
-
-def _logits_variant(config: ModelConfig) -> _Variant:
-    """Triton compiles another kernel for a vocabulary that is no multiple of 16."""
-    return _Variant(float32=True, outputs=_OUTPUTS + config.vocab_size % 16)
-
-
-def _batch_sizes(make: Inputs) -> tuple[int, ...]:
+def batch_sizes(make: Inputs) -> tuple[int, ...]:
     """A backend picks its tile by the rows."""
     return make.kernels.graph_sizes or (1, 5, 29)
 
 
-def _trial(
-    make: Inputs, variant: _Variant, values: Tensor, weight: WeightSource, gate: WeightSource
-) -> Trial:
-    kernels, activation = make.kernels, variant.activation
+def _layer_variants(config: ModelConfig) -> Iterator[Variant]:
+    for layer in config.layers:
+        attention, mlp = layer.mixer, layer.feed_forward
+        yield Variant(attention.qkv_bias)
+        yield Variant(attention.out_bias, float32=True, add=not attention.post_norm)
+        yield Variant(mlp.bias, mlp.activation, mlp.gated)
+        yield Variant(mlp.bias, float32=True, add=not mlp.post_norm)
+
+
+def _logits_variant(config: ModelConfig) -> Variant:
+    """Triton compiles another kernel for a vocabulary that is no multiple of 16."""
+    return Variant(float32=True, outputs=_OUTPUTS + config.vocab_size % 16)
+
+
+def _matmul(
+    make: Inputs, variant: Variant, values: Tensor, weight: WeightSource, gate: WeightSource
+) -> Matmul:
     bias = make.random(variant.outputs).float()
-    expected = (
-        values.double() @ dequantized(weight).double().T + variant.biased * bias + variant.add
-    )
-    if activation:
-        z = values.double() @ dequantized(gate).double().T if variant.gated else expected
-        z = silu(z) if activation == "silu" else gelu(z, approximate="tanh")
-        expected = expected * z if variant.gated else z
-    matrix = kernels.pack(
+    matrix = make.kernels.pack(
         weight,
         gate=gate if variant.gated else None,
         bias=bias if variant.biased else None,
-        activation=activation,
+        activation=variant.activation,
     )
-    x = make.activations(values)
-    out = make.activations(torch.ones(expected.shape), torch.float32 if variant.float32 else None)
+    weights = torch.cat([dequantized(it) for it in ((gate, weight) if variant.gated else [weight])])
+    ones = torch.ones(len(values), variant.outputs)
+    out = make.activations(ones, torch.float32 if variant.float32 else None)
+    sums = values.double() @ weights.double().T
+    return Matmul(variant, make.activations(values), matrix, out, sums, bias)
+
+
+def _trial(make: Inputs, call: Matmul) -> Trial:
+    variant, x, matrix, out, sums, bias = call
     return Trial(
-        lambda at: kernels.linear(x[at], matrix, out[at], add=variant.add),
+        lambda at: make.kernels.linear(x[at], matrix, out[at], add=variant.add),
         [out],
-        [expected],
-        suffixes=_batch_sizes(make)[:-1],
+        [variant.finished(sums, bias)],
+        suffixes=batch_sizes(make)[:-1],
     )

@@ -18,7 +18,7 @@ def random_source(
         return torch.randint(low, high, (outputs, columns), generator=generator, dtype=torch.int8)
 
     def scales(size: float) -> Tensor:
-        noise = torch.rand(outputs, -(-inputs // block), generator=generator)
+        noise = torch.rand(outputs, -(-inputs // block), generator=generator, dtype=torch.float32)
         return noise.add_(0.5).mul_(size / inputs**0.5).to(encoding.scale_dtype)
 
     low, size = -(2 ** (bits - 1)) * signed, 2 ** (2 - bits) / (32 if group else 1)
@@ -43,7 +43,7 @@ def exact_activations(rows: int, weight: Quantized, generator: torch.Generator) 
     inputs = weight.values.shape[1]
     x = torch.randint(-127, 128, (rows, inputs), generator=generator).float()
     x[:, ::CHUNK] = 127
-    steps = torch.randint(-8, -5, (rows, -(-inputs // CHUNK)), generator=generator).exp2()
-    x *= steps.repeat_interleave(CHUNK, dim=1)[:, :inputs]
+    steps = torch.randint(-8, -5, (rows, -(-inputs // CHUNK)), generator=generator)
+    x *= steps.float().exp2().repeat_interleave(CHUNK, dim=1)[:, :inputs]
     order = weight.order if isinstance(weight, Grouped) else None
     return x if order is None else x[:, order.argsort()]

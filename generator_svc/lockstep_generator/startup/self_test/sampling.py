@@ -14,7 +14,7 @@ def sample(make: Inputs) -> Iterator[Trial]:
     """Greedy; with top-k and top-p; and with a padding row. Each is run before the next is made."""
     slots, rows, values = make.slots(), make.rows(FEW), make.logits()
     logits, ids = make.activations(values, torch.float32), make.integers(range(FEW))
-    margins = torch.zeros(FEW, device=make.kernels.device)
+    margins = logits.new_zeros(FEW)
 
     def run(at: slice) -> None:
         make.kernels.sample(logits[at], slots, rows[at], ids[at], margins[at])
@@ -45,14 +45,24 @@ def next_ids(make: Inputs) -> Iterator[Trial]:
     yield Trial(lambda at: make.kernels.next_ids(slots, rows[at], ids[at]), [ids], [expected])
 
 
+def scale_prompt_logits(make: Inputs) -> Iterator[Trial]:
+    kernels, slots, rows, values = make.kernels, make.slots(), make.rows(FEW), make.logits()
+    logits = make.activations(values, torch.float32)
+    slots.prompt_temperature[0] = 0.5
+    scaled = (values - values.amax(1, keepdim=True)) / 0.5
+    yield Trial(
+        lambda at: kernels.scale_prompt_logits(logits[at], slots, rows[at]), [logits], [scaled]
+    )
+
+
 def score(make: Inputs) -> Iterator[Trial]:
-    values, device = make.logits(), make.kernels.device
+    values = make.logits()
     best, best_ids = values.double().log_softmax(1).topk(FEW)
     logits, ids = make.activations(values, torch.float32), make.integers(best_ids[:, 1].tolist())
     counts = make.integers([FEW] * FEW)
     out = [
-        *(torch.zeros(FEW, device=device), torch.zeros_like(ids)),
-        *(ids.new_zeros(FEW, FEW), torch.zeros(FEW, FEW, device=device)),
+        *(logits.new_zeros(FEW), torch.zeros_like(ids)),
+        *(ids.new_zeros(FEW, FEW), logits.new_zeros(FEW, FEW)),
     ]
 
     def run(at: slice) -> None:

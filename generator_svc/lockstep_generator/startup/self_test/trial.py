@@ -22,6 +22,8 @@ class Trial:
     prefixes: tuple[int, ...] = ()  # These run first, while a cache holds no later row.
     padding: int = 0  # How many of the last rows are PADDING, and must stay as they are.
     tolerance: float | None = None  # In place of the one that suits the model's dtype.
+    # Which rows have no adapter, and the result of a kernel that knows of none.
+    base_rows: tuple[Tensor, Tensor] | None = None
 
 
 def fault_in(trial: Trial, kernels: Kernels, tolerance: float) -> str | None:
@@ -47,6 +49,8 @@ def fault_in(trial: Trial, kernels: Kernels, tolerance: float) -> str | None:
             return "it disagrees with torch"
     if trial.padding and _differ(whole, before, slice(-trial.padding, None)):
         return "it writes to a padding row"
+    if trial.base_rows and _differ(whole, [trial.base_rows[1]], trial.base_rows[0]):
+        return "it changes the bits of a row that has no adapter"
     for rows, part in parts:
         if _differ(whole, part, rows):
             sizes = f"{len(whole[0][rows])} and {len(whole[0])}"
@@ -57,7 +61,7 @@ def fault_in(trial: Trial, kernels: Kernels, tolerance: float) -> str | None:
     return None
 
 
-def _differ(left: list[Tensor], right: list[Tensor], rows: slice) -> bool:
+def _differ(left: list[Tensor], right: list[Tensor], rows: slice | Tensor) -> bool:
     pairs = zip(left, right, strict=True)
     return not all(torch.equal(_bits(a[rows]), _bits(b[rows])) for a, b in pairs)
 

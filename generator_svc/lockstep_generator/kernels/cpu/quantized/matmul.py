@@ -3,6 +3,7 @@
 import numpy as np
 
 from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
 from lockstep_generator.kernels.cpu.matmul import ADD, GATE, NONE, activate, rows_of
 from lockstep_generator.kernels.cpu.pointers import Pointer, real, view
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL, PLANE_BYTES
@@ -13,6 +14,7 @@ from lockstep_generator.kernels.sources import CHUNK
 
 HALF = PANEL // 2
 _PREFETCH_BYTES = 2**13
+_expand = expand_for(PANEL)
 
 
 @inline
@@ -48,6 +50,9 @@ def linear(
     panel_bytes: int,
     records: int,
     chunks: int,
+    lora: Tables | None,
+    lora_parts: int,
+    max_rank: int,
     bias: Pointer,
     biased: int,
     activation: int,
@@ -62,11 +67,15 @@ def linear(
     count, out = min(width, outputs - panel * width), out + panel * width
     row_words = records * chunks * constant(variant, "activation_words")
     step = -(-panel_bytes // (tiles * records * chunks))
+    if lora is not None:
+        prefetch_b(lora, max_rank, panel, PANEL, rows)
     for tile in range(tiles):
         first, height = rows_of(tile, tiles, rows)
         distance = panel_bytes + tile * panel_bytes // tiles if tiles > 1 else _PREFETCH_BYTES
         own_x, ahead = x + first * row_words, weights + distance
         multiply_tile(variant, height, weights, records, chunks, own_x, sums, ahead, step)
+        if lora is not None:
+            _expand(lora, lora_parts, max_rank, panel, first, first + height, sums)
         for row in range(height):
             target = out + (first + row) * out_stride
             _finish(sums + row * PANEL, bias, biased, activation, mode, target, count)
