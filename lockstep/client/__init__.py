@@ -17,6 +17,7 @@ from lockstep.client.results import (
     ToolCall,
     Usage,
 )
+from lockstep.client.scores import Perplexity, ScoringOptions
 from lockstep.client.stream import AsyncStream
 from lockstep.client.sync_client import Client, Stream
 
@@ -34,9 +35,11 @@ __all__ = [
     "Info",
     "Message",
     "Options",
+    "Perplexity",
     "Prompt",
     "ReplicaStatus",
     "Score",
+    "ScoringOptions",
     "Status",
     "Stream",
     "Timing",

@@ -1,6 +1,8 @@
 """An event loop in a thread of its own, for blocking callers."""
 
 import asyncio
+import atexit
+import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Coroutine
@@ -18,8 +20,12 @@ _LINGER_SECONDS = 0.02
 class LoopThread:
     """The thread holds no reference to this object, and ends when this is stopped or dropped."""
 
-    def __init__(self, close: Callable[[], Awaitable[None]]) -> None:
-        """`close` runs on the loop at its end, and must bring the loop's other tasks to theirs."""
+    def __init__(self, close: Callable[[], Awaitable[None]], stop_at_exit: bool = False) -> None:
+        """`close` runs on the loop at its end, and must make the loop's other tasks finish.
+
+        With `stop_at_exit`, the interpreter waits for that before it exits.
+        """
+        self._process = os.getpid()
         self._loop, stopping = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(
             target=_run, args=(self._loop, stopping, close), name="lockstep", daemon=True
@@ -28,6 +34,9 @@ class LoopThread:
         # It must not block: the collector may call it from any thread, the loop's included.
         self._ask_to_stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stopping.set)
         self._ask_to_stop.atexit = False
+        if stop_at_exit:  # Last in, first out. Neither holds more than a thread that has ended.
+            atexit.register(self._thread.join)
+            atexit.register(self._ask_to_stop)
         # Held while work is handed over, so that none reaches a loop that will not run it.
         self._handing_over = threading.Lock()
 
@@ -36,6 +45,9 @@ class LoopThread:
         return not self._ask_to_stop.alive
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        if os.getpid() != self._process:  # The thread was not forked, so nothing would answer.
+            coroutine.close()
+            raise RuntimeError("A client cannot be used after a fork: make one in each process.")
         with self._handing_over:
             if self.stopped:
                 coroutine.close()

@@ -6,12 +6,13 @@ from operator import length_hint
 from typing import Self, Unpack
 from weakref import WeakSet
 
-from lockstep.client._calls.scoring import continuation_score
+from lockstep.client._calls import many_prompts, perplexity, scoring
 from lockstep.client._replicas.services import Services
 from lockstep.client._requests import checks
 from lockstep.client._tasks import off_loop_if
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Completion, Encoding, Info, Score, Status
+from lockstep.client.scores import Perplexity, ScoringOptions
 from lockstep.client.stream import AsyncStream
 from lockstep.settings import Settings
 
@@ -28,6 +29,9 @@ class AsyncClient:
     `lockstep.errors.LockstepError`; cancelling a task frees its sequences.
     """
 
+    max_open_sequences: int = Settings.max_waiting
+    """`generate` sends a list with more sequences than this in groups, so that it fits a queue."""
+
     def __init__(
         self,
         tokenizer: str | Sequence[str] = Settings.tokenizer,
@@ -43,11 +47,17 @@ class AsyncClient:
         self._streams = WeakSet[AsyncStream]()
 
     async def generate(
-        self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool = False,
+        **options: Unpack[Options],
     ) -> Completion:
-        """Continue a prompt, or each of several, `n` times."""
-        async with self.stream(prompt, **options) as stream:
-            return await stream.collect()
+        """Continue a prompt, or each of any number, `n` times.
+
+        With `use_tqdm`, a long call shows a progress bar if stderr is a terminal.
+        """
+        return await many_prompts.generate(self, prompt, options, use_tqdm)
 
     def stream(
         self,
@@ -70,15 +80,40 @@ class AsyncClient:
         """Answer a conversation. To stream, or to steer the template, use a `Chat` as a prompt."""
         return await self.generate(Chat(messages), **options)
 
-    async def score(self, context: str, continuation: str, *, logprobs: int = 0) -> Score:
+    async def score(
+        self,
+        context: str,
+        continuation: str,
+        *,
+        logprobs: int = 0,
+        truncate_prompt_tokens: int | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> Score:
         """How likely `continuation` is after `context`, with `logprobs` alternatives a token.
 
         The two are encoded together; a token across the boundary belongs to the continuation.
+        An empty context stands for the tokenizer's BOS token, or else its EOS token.
         """
-        text = checks.text("context", context) + checks.text("continuation", continuation)
+        asked = scoring.check_options(options) | Options(
+            max_tokens=0, prompt_logprobs=logprobs, truncate_prompt_tokens=truncate_prompt_tokens
+        )
         with checks.renaming({"prompt": "context", "prompt_logprobs": "logprobs"}):
-            scored = await self.generate(text, max_tokens=0, prompt_logprobs=logprobs)
-        return continuation_score(scored, len(context), len(text))
+            return await scoring.score(self, context, continuation, asked)
+
+    async def perplexity(
+        self,
+        text: str,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        use_tqdm: bool = False,
+        **options: Unpack[ScoringOptions],
+    ) -> Perplexity:
+        """Score a text of any length, in windows that start `stride` tokens apart.
+
+        `window` defaults to the model's context, and `stride` to half of the window.
+        """
+        return await perplexity.perplexity(self, text, window, stride, options, use_tqdm)
 
     async def encode(
         self,

@@ -1,14 +1,18 @@
 """The client for blocking programs: `AsyncClient` on an event loop in a thread of its own."""
 
-from collections.abc import Callable, Sequence
-from typing import Self, Unpack
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Self, TypeVar, Unpack
 
 from lockstep.client._loop_thread import LoopThread
+from lockstep.client._replicas.services import Services
 from lockstep.client.async_client import AsyncClient
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Timing, Usage
+from lockstep.client.scores import Perplexity, ScoringOptions
 from lockstep.client.stream import AsyncStream
 from lockstep.settings import Settings
+
+T = TypeVar("T")
 
 
 class Stream:
@@ -78,6 +82,9 @@ class Client:
     A request that fails raises a `lockstep.errors.LockstepError`.
     """
 
+    _client: AsyncClient
+    _use_tqdm = False  # Unless a call says.
+
     def __init__(
         self,
         tokenizer: str | Sequence[str] = Settings.tokenizer,
@@ -87,9 +94,19 @@ class Client:
         self._client = AsyncClient(tokenizer, generator, **connection)
         self._loop = LoopThread(self._client.close)
 
-    def generate(self, prompt: Prompt | Sequence[Prompt], **options: Unpack[Options]) -> Completion:
-        """Continue a prompt, or each of several, `n` times."""
-        return self._loop.run(self._client.generate(prompt, **options))
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt],
+        *,
+        use_tqdm: bool | None = None,
+        **options: Unpack[Options],
+    ) -> Completion:
+        """Continue a prompt, or each of any number, `n` times.
+
+        With `use_tqdm`, a long call shows a progress bar if stderr is a terminal.
+        """
+        shown = self._use_tqdm if use_tqdm is None else use_tqdm
+        return self._loop.run(self._client.generate(prompt, use_tqdm=shown, **options))
 
     def stream(
         self,
@@ -114,12 +131,47 @@ class Client:
         """Answer a conversation. To stream, or to steer the template, use a `Chat` as a prompt."""
         return self._loop.run(self._client.chat(messages, **options))
 
-    def score(self, context: str, continuation: str, *, logprobs: int = 0) -> Score:
+    def score(
+        self,
+        context: str,
+        continuation: str,
+        *,
+        logprobs: int = 0,
+        truncate_prompt_tokens: int | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> Score:
         """How likely `continuation` is after `context`, with `logprobs` alternatives a token.
 
         The two are encoded together; a token across the boundary belongs to the continuation.
+        An empty context stands for the tokenizer's BOS token, or else its EOS token.
         """
-        return self._loop.run(self._client.score(context, continuation, logprobs=logprobs))
+        return self._loop.run(
+            self._client.score(
+                context,
+                continuation,
+                logprobs=logprobs,
+                truncate_prompt_tokens=truncate_prompt_tokens,
+                **options,
+            )
+        )
+
+    def perplexity(
+        self,
+        text: str,
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        use_tqdm: bool | None = None,
+        **options: Unpack[ScoringOptions],
+    ) -> Perplexity:
+        """Score a text of any length, in windows that start `stride` tokens apart.
+
+        `window` defaults to the model's context, and `stride` to half of the window.
+        """
+        shown = self._use_tqdm if use_tqdm is None else use_tqdm
+        return self._loop.run(
+            self._client.perplexity(text, window=window, stride=stride, use_tqdm=shown, **options)
+        )
 
     def encode(
         self,
@@ -160,3 +212,7 @@ class Client:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _with_services(self, call: Callable[[Services], Coroutine[Any, Any, T]]) -> T:
+        """For `lockstep.training`, whose calls are no part of the client's interface."""
+        return self._loop.run(call(self._client._services))
