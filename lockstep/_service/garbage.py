@@ -30,6 +30,12 @@ def unmap_large_blocks() -> None:
     _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
 
 
+def release_memory() -> None:
+    """Hand what was just dropped back to the system. It changes no setting."""
+    gc.collect()
+    _call_glibc("malloc_trim", 0)
+
+
 def _release_regularly() -> None:
     while True:
         before = time.process_time()

@@ -29,7 +29,7 @@ class AsyncClient:
     `lockstep.errors.LockstepError`; cancelling a task frees its sequences.
     """
 
-    max_open_sequences: int = Settings.max_waiting
+    _max_open_sequences: int = Settings.max_waiting
     """`generate` sends a list with more sequences than this in groups, so that it fits a queue."""
 
     def __init__(

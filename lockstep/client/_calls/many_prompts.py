@@ -31,7 +31,7 @@ async def generate(
     prompts: list[Any] = wire.prompt_list(prompt)
     sequences = len(prompts) * checks.integer("n", options.get("n") or 1, low=1)
     with progress(sequences, "choice", use_tqdm) as advance:
-        if len(prompts) == 1 or sequences <= client.max_open_sequences:
+        if len(prompts) == 1 or sequences <= client._max_open_sequences:
             async with client.stream(prompts, **options) as stream:
                 return await stream.collect(advance)
         template = wire.template(options)
@@ -65,7 +65,7 @@ async def _in_groups(
         async with client.stream([each], info=info, **one_sample):
             pass
 
-    room = max(1, client.max_open_sequences // template.n)  # In prompts.
+    room = max(1, client._max_open_sequences // template.n)  # In prompts.
     size = max(1, room // _GROUPS_AT_ONCE)
 
     async def run(first: int) -> Completion:

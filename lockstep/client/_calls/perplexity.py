@@ -59,7 +59,7 @@ async def perplexity(
             return math.fsum(token.logprob for token in tokens[scored_by(start).start - start :])
 
         wanted = max(_TOKENS_AT_ONCE // size, _LEAST_WINDOWS_AT_ONCE)
-        at_once = min(wanted, _MOST_WINDOWS_AT_ONCE, client.max_open_sequences)
+        at_once = min(wanted, _MOST_WINDOWS_AT_ONCE, client._max_open_sequences)
         with progress(len(starts), "window", use_tqdm) as advance:
             logprob = math.fsum(await map_limited(starts, score, at_once))
     token_count = sum(len(scored_by(start)) for start in starts)

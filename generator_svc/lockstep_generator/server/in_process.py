@@ -1,0 +1,37 @@
+"""The generator inside another program. `lockstep.llm` imports this module by name."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+
+from lockstep.settings import Settings
+from lockstep_generator.server.process import load
+from lockstep_generator.server.service import GeneratorService
+from lockstep_generator.server.worker import Worker
+
+
+def prepare(
+    settings: Settings, resources: ExitStack, checkpoint: Callable[[], None]
+) -> Callable[[], GeneratorService]:
+    """Load the models. Returns a function that starts the engine, to call on the event loop.
+
+    Closing `resources` stops all of it. `checkpoint` may raise to abandon the loading.
+    """
+    resources.callback(_release_gpu_memory)
+    engine, models = load(settings, checkpoint)
+    resources.callback(models.target.kernels.close)
+
+    def start() -> GeneratorService:
+        worker = Worker(engine, settings.max_waiting)
+        resources.callback(worker.stop)
+        return GeneratorService(worker, models, settings)
+
+    return start
+
+
+def _release_gpu_memory() -> None:
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        gc.collect()
+        torch.cuda.empty_cache()
