@@ -91,7 +91,7 @@ class StubGpu:
     def _nothing(self, *_, **__):
         return SimpleNamespace()
 
-    pack = new_cache = pick = rms_norm = linear = attention = score = _nothing
+    pack = new_cache = pick = rms_norm = linear = attention = score = scale_prompt_logits = _nothing
 
     def free_memory(self):
         return 80 * 2**30

@@ -193,7 +193,8 @@ class GenerationBody(Body):
     """Add `drafted` to each choice: whether each token was an accepted draft token."""
 
     prediction: dict[str, Any] | None = None
-    """The expected answer, which changes only the speed. Its `content` is a text, or token ids."""
+    """The expected answer, which changes only the speed. Its `content` is a text, token ids, or a
+    list of ids for each choice."""
     speculate: bool | None = None
     """False turns speculation off, which changes only the speed."""
     priority: Integer | None = None

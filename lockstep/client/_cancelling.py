@@ -1,7 +1,7 @@
 """Cancels a gRPC call without leaking memory.
 
-grpc.aio frees an operation's buffers, a whole request among them, when the task that awaits it wakes
-normally, and never if that task is cancelled. So the call is cancelled, which wakes the task.
+grpc.aio frees an operation's buffers, a whole request among them, when the task that awaits it
+wakes, and never if that task is cancelled. So only the call is cancelled, which wakes the task.
 """
 
 import asyncio

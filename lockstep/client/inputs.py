@@ -92,9 +92,9 @@ class Options(TypedDict, total=False):
     skip_special_tokens: bool
     """Default: true."""
 
-    prediction: str | Sequence[int] | Mapping[str, Any] | None
-    """The expected answer, which changes only the speed: a text, ids, or OpenAI's
-    `{"type": "content", "content": ...}`."""
+    prediction: str | Sequence[int] | Sequence[Sequence[int]] | Mapping[str, Any] | None
+    """The expected answer, which changes only the speed: a text, ids, a list of ids for each
+    choice, or OpenAI's `{"type": "content", "content": ...}`."""
     speculate: bool
     """False turns speculation off, which changes only the speed."""
     priority: int

@@ -221,6 +221,8 @@ class ReplicaStatus:
     model: str = ""
     counts: dict[str, int] = field(default_factory=dict)
     """A serving generator's `Load` and `Totals`, by their names in generator.proto."""
+    kept_out: str = ""
+    """Why a generator that is up takes no requests: it lacks the current weights or adapters."""
 
 
 @dataclass(frozen=True)

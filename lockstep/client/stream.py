@@ -83,7 +83,7 @@ class AsyncStream:
             # The sample that computed a prompt is the one that found least of it cached.
             sum(min(each.cached_tokens or 0 for each in samples) for samples in prompts),
             accepted,
-            len(self._template.generate.prediction_ids) * len(sequences) - accepted,
+            sum(len(each.prediction_ids) for each in sequences) - accepted,
         )
 
     def timings(self) -> list[Timing]:
@@ -153,10 +153,10 @@ class AsyncStream:
         self.info = self._for_adapter(self._given_info or await self._services.info())
         encoder = RequestEncoder(self._services, self._template, self.info, self._check_prompt)
         prompts = await encoder.prompts(self._prompts)
-        self._template.generate.prediction_ids.extend(await encoder.prediction())
+        predictions = await encoder.predictions(len(prompts) * self._template.n)
         while True:
             try:
-                return await self._open_sequences(prompts, deadline)
+                return await self._open_sequences(prompts, predictions, deadline)
             except MismatchError:
                 if not await self._follow_update():
                     raise
@@ -176,7 +176,10 @@ class AsyncStream:
         return info.with_adapter(adapter) if adapter else info
 
     async def _open_sequences(
-        self, prompts: list[EncodedPrompt | list[int]], deadline: float | None
+        self,
+        prompts: list[EncodedPrompt | list[int]],
+        predictions: list[list[int]],
+        deadline: float | None,
     ) -> None:
         self._sequences = []
         n, request = self._template.n, self._template.generate
@@ -186,7 +189,7 @@ class AsyncStream:
         for at, encoded in enumerate(prompts):
             scores = PromptScores(n, self._scoring_places) if self._scoring_places else None
             self._sequences += [
-                Sequence(self._services, self._template, encoded, index, scores)
+                Sequence(self._services, self._template, encoded, index, scores, predictions[index])
                 for index in range(at * n, (at + 1) * n)
             ]
         self._token_counts = [0] * len(self._sequences)

@@ -26,7 +26,7 @@ from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.assembly import build_engine
 from lockstep_generator.startup.capacity import plan_capacity
 from tests.support.stack import free_port
-from tests.support.waiting import eventually
+from tests.support.waiting import eventually, wait_until
 
 pytestmark = pytest.mark.anyio
 
@@ -157,12 +157,14 @@ async def test_a_caller_who_stops_reading_loses_its_place(running):
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with running(options=narrow, max_unread_seconds=1, max_waiting=1, max_logprobs=200) as (
         caller,
-        _,
+        inside,
     ):
         await (unread := caller.start(max_tokens=200, logprobs=200)).initial_metadata()
-        await eventually(caller.is_idle)
-        await eventually(lambda: caller.start().initial_metadata())
+        # Reading any sooner would keep its place. An idle engine may not have begun it yet.
+        await asyncio.to_thread(wait_until, lambda: not inside.worker._inboxes)
         assert "--max-unread-seconds" in (await failure(unread)).message
+        await eventually(caller.is_idle)
+        assert len(await ids(caller.start())) == GOOD["max_tokens"]
 
 
 async def test_totals_count_guesses_and_hits_and_a_salt_hides_the_cache(running, target):

@@ -42,6 +42,9 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
     def reset(self):
         self.fingerprint = "weights-1"
         self.vocabulary_hash = self._vocabulary_hash
+        self.adapters = {}  # Each one's fingerprint, by its name.
+        self.updates_after = {}  # After so many tokens, it goes on under this fingerprint.
+        self.aborts_after = None  # Tokens before a sequence is cut off by a pause.
         self.says = None  # The ids to generate, over and over. None: seeded random ones.
         self.logprob_of_rank = lambda rank: -rank / 7
         self.message_sizes = lambda: itertools.repeat(1)
@@ -85,6 +88,7 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
             backend="script",
             load=self.load,
             totals=self.totals,
+            adapters=[{"name": name, "fingerprint": it} for name, it in self.adapters.items()],
         )
 
     async def Generate(self, request, context):
@@ -103,6 +107,12 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
                     await self._resumed.wait()
                     if self.failure:
                         raise self.failure
+                if sent == self.aborts_after:
+                    finish = pb.Finish(reason=pb.FINISH_REASON_ABORT)
+                    await context.write(pb.GenerateResponse(finish=finish))
+                    return
+                if sent in self.updates_after:
+                    message.fingerprint = self.fingerprint = self.updates_after[sent]
                 await context.write(message)
                 sent += len(message.tokens)
         except LockstepError as error:
@@ -121,7 +131,8 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
 
     def _fault(self, request):
         """The refusals whose fields a client has to rename or act on."""
-        if request.resume.fingerprint not in ("", self.fingerprint):
+        fingerprint = self.adapters.get(request.adapter, self.fingerprint)
+        if request.resume.fingerprint not in ("", fingerprint):
             return MismatchError("This generator has another fingerprint.", "resume")
         if (asked := len(request.prompt_ids) + request.max_tokens) > MAX_MODEL_LEN:
             param = "prompt_ids" if len(request.prompt_ids) > MAX_MODEL_LEN else "max_tokens"
@@ -160,11 +171,13 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
         room = next(sizes)
         resumed = len(request.resume.output_ids)
         assert request.resume.output_ids == output[:resumed]
-        for previous, token in itertools.pairwise([request.prompt_ids[-1], *output][resumed:]):
+        pairs = itertools.pairwise([request.prompt_ids[-1], *output][resumed:])
+        for at, (previous, token) in enumerate(pairs, resumed):
             if room == 0:
                 yield message
                 message, room = pb.GenerateResponse(), next(sizes)
             self._score(message.tokens, previous, token, request.logprobs, drafted=token % 2 == 1)
+            message.tokens[-1].predicted = request.prediction_ids[at : at + 1] == [token]
             room -= 1
         message.finish.reason = reason
         message.finish.prompt_tokens = len(request.prompt_ids)

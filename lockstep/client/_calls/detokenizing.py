@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 
 from lockstep.client._calls.generating import Arrivals, Generating
+from lockstep.client._cancelling import cancel_call, outcome
 from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import Tokenizer
@@ -74,16 +75,13 @@ class Detokenizing:
 
     def _end_call(self) -> None:
         if self._call is not None:
-            self._call.cancel()
+            cancel_call(self._call)
 
     async def _open_on(self, tokenizer: Tokenizer) -> pb.DetokenizeResponse:
         self._end_call()
         self._tokenizer, self._call = tokenizer, tokenizer.start(tokenizer.stub.Detokenize)
-        opening = asyncio.create_task(self._exchange(self._opening))
-        # gRPC never wakes a first write whose call is cancelled before its headers have gone.
-        self._call.add_done_callback(lambda call: call.cancelled() and opening.cancel())
         with tokenizer.calling():
-            opened = await opening
+            opened = await outcome(self._call, self._exchange(self._opening))
         for request in self._replay():
             await self._exchange(request)
         self._failover.accepted(tokenizer)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from lockstep.client._cancelling import cancel_call
 from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import CLOSED, Generator
@@ -90,7 +91,7 @@ class Generating:
         if self._call is None:
             self._reader.cancel()
         else:  # gRPC leaks a read whose task is cancelled, so the call's end must wake the reader.
-            self._call.cancel()
+            cancel_call(self._call)
             self._taken.set()
         if not self._answered.is_set():
             self._fail(UnavailableError(CLOSED))
@@ -123,7 +124,7 @@ class Generating:
                         await self._taken.wait()
         finally:
             self._call = None
-            call.cancel()
+            cancel_call(call)
             if self._cancelled:
                 raise asyncio.CancelledError
         if not self._finished:

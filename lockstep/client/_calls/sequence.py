@@ -31,7 +31,9 @@ class Sequence:
         prompt: EncodedPrompt | list[int],
         index: int,
         prompt_scores: PromptScores | None,
+        prediction_ids: list[int],
     ) -> None:
+        self.prediction_ids = prediction_ids
         self.prompt_ids = prompt.ids if isinstance(prompt, EncodedPrompt) else prompt
         self._services = services
         self._template = template
@@ -66,7 +68,9 @@ class Sequence:
     async def open(self, info: Info, deadline: float | None) -> None:
         """Start both calls. Returns once both services have accepted, and raises a refusal."""
         request = generator_pb2.GenerateRequest(
-            prompt_ids=self.prompt_ids, sample_index=self._index % self._template.n
+            prompt_ids=self.prompt_ids,
+            prediction_ids=self.prediction_ids,
+            sample_index=self._index % self._template.n,
         )
         request.MergeFrom(self._template.generate)
         if not self._scores_prompt:

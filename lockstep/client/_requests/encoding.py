@@ -45,17 +45,23 @@ class RequestEncoder:
                 self._check_length(min(len(prompt), self._kept or len(prompt)))
         return await map_limited(prompts, self._prompt, _AT_ONCE)
 
-    async def prediction(self) -> list[int]:
-        expected, most = self._template.prediction, self._info.max_model_len
-        if not isinstance(expected, str):
-            return expected[:most]
+    async def predictions(self, choices: int) -> list[list[int]]:
+        """One for each choice."""
+        expected = self._template.prediction
+        lists = [await self._predicted_ids(expected)] if isinstance(expected, str) else expected
+        if len(lists) not in (1, choices):
+            message = f"prediction has {len(lists)} lists of ids, for {choices} choices."
+            raise InvalidRequestError(message, "prediction")
+        return [ids[: self._info.max_model_len] for ids in lists] * (choices // len(lists))
+
+    async def _predicted_ids(self, text: str) -> list[int]:
         encoded = await self._services.encode(
-            expected[: most * _PREDICTED_CHARACTERS_A_TOKEN],
+            text[: self._info.max_model_len * _PREDICTED_CHARACTERS_A_TOKEN],
             add_special_tokens=False,
             fingerprint=self._info.tokenizer_fingerprint,
             request_id=self._template.generate.request_id,
         )
-        return encoded.ids[:most]
+        return encoded.ids
 
     async def _prompt(self, prompt: str | Chat | Collection[object]) -> EncodedPrompt | list[int]:
         kept = self._kept

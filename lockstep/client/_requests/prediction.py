@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from lockstep.client._requests import checks
 
 
-def prediction(param: str, value: object) -> str | list[int]:
+def prediction(param: str, value: object) -> str | list[list[int]]:
+    """A text, or lists of ids: one for all the choices, or one for each."""
     if isinstance(value, Mapping):
         if value.get("type", "content") != "content":
             raise checks.refusal(f"{param}.type", "'content'", value["type"])
@@ -17,7 +18,8 @@ def prediction(param: str, value: object) -> str | list[int]:
     items = list(value)
     if items and isinstance(items[0], Mapping):
         return "".join(_part_text(name, part) for name, part in checks.items(param, items))
-    return checks.token_ids(param, items)
+    several = items and isinstance(items[0], Iterable) and not isinstance(items[0], str)
+    return [checks.token_ids(param, ids) for ids in (items if several else [items])]
 
 
 def _part_text(param: str, part: object) -> str:

@@ -33,8 +33,7 @@ class Template:
     constraint_option: str | None
     """The option that `generate.constraint` came from."""
     truncate_prompt_tokens: int | None
-    prediction: str | list[int]
-    """As given. It becomes `generate.prediction_ids` once the tokenizer is known."""
+    prediction: str | list[list[int]]
 
 
 def template(options: Options) -> Template:
@@ -68,7 +67,7 @@ def template(options: Options) -> Template:
         given.get("timeout"),
         constraining[0] if constraining else None,
         given.get("truncate_prompt_tokens"),
-        given.get("prediction") or [],
+        given.get("prediction") or [[]],
     )
 
 
