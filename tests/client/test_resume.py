@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from lockstep import Client
+from lockstep.client._cancelling import cancel_call
 from lockstep.client._replicas.replica import Replica
 from lockstep.errors import (
     DeadlineError,
@@ -106,7 +107,7 @@ def test_a_call_cut_off_as_it_starts_is_tried_again(client, generator, monkeypat
         if turns:
             asyncio.get_running_loop().call_soon(cancel_after, call, turns - 1)
         else:
-            call.cancel()
+            cancel_call(call)
 
     def start_and_cut(replica, method, *request, **options):
         call = start(replica, method, *request, **options)

@@ -150,6 +150,7 @@ def test_each_chat_choice_opens_with_its_role_in_order(gateway):
     parts = [chunk["choices"][0] for chunk in chunks]
     delta = {"role": "assistant", "content": "", "reasoning": None, "reasoning_content": None}
     nulls = dict.fromkeys(["logprobs", "finish_reason", "stop_reason", "token_ids", "drafted"])
+    nulls["fingerprints"] = None
     assert parts[:3] == [{"index": at, "delta": delta, **nulls} for at in range(3)]
     assert not any("role" in part["delta"] for part in parts[3:])
     assert not any("usage" in chunk for chunk in chunks)
