@@ -68,7 +68,8 @@ check-cuda: .venv/.installed-cuda
 	$(BIN)/pytest --device cuda tests/generator/kernels/test_invariance.py \
 	  tests/generator/kernels/test_reference.py tests/generator/kernels/test_masks.py \
 	  tests/generator/kernels/test_packing.py tests/generator/kernels/test_quantized.py \
-	  tests/generator/test_self_test.py tests/generator/cuda $(ARGS)
+	  tests/generator/kernels/test_lora.py tests/generator/test_self_test.py \
+	  tests/generator/cuda $(ARGS)
 
 # It installs and downloads nothing: make gpu REPORT=/tmp/out STEPS="bits benchmark"
 gpu:

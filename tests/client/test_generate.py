@@ -66,6 +66,7 @@ def test_every_option_reaches_the_generator(client, generator):
         sampling=pb.Sampling(**sampling),
         logprobs_mode=pb.LOGPROBS_MODE_PROCESSED,
         resume=pb.Resume(fingerprint=generator.fingerprint),
+        follow_updates=True,
         **rest,
     )
     assert generator.requests == [expected]
@@ -77,6 +78,7 @@ def test_options_left_out_stay_unset(client, generator):
     resume = {"fingerprint": generator.fingerprint}
     expected = pb.GenerateRequest(prompt_ids=[7], sampling={"seed": 0}, resume=resume)
     expected.request_id = generator.requests[0].request_id
+    expected.follow_updates = True
     assert generator.requests == [expected]
     assert len(expected.request_id) == 32
 
