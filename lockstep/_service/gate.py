@@ -18,6 +18,8 @@ from lockstep.errors import (
 )
 
 _HEALTH_METHODS = f"/{health.SERVICE_NAME}/"
+# It receives gigabytes and frees them itself, so sweeping would only slow it down.
+_UPDATE_METHOD = "/lockstep.v1.WeightsService/Update"
 
 
 class Gate(grpc.aio.ServerInterceptor):
@@ -25,6 +27,7 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, service: str, api_key: str | None = None) -> None:
         self.health = health.aio.HealthServicer()
+        self.draining = asyncio.Event()
         self._service = service
         self._api_key = api_key
         self._refusal: UnavailableError | None = None
@@ -43,6 +46,7 @@ class Gate(grpc.aio.ServerInterceptor):
     async def drain(self) -> None:
         """Refuse new calls for good, and wait for those under way."""
         await self.refuse_with(DrainingError("The service is shutting down."))
+        self.draining.set()
         if self._calls:
             await asyncio.wait(self._calls)
 
@@ -63,7 +67,7 @@ class Gate(grpc.aio.ServerInterceptor):
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         handler = await continuation(details)
-        return handler and self._swept(handler)
+        return self._swept(handler) if handler and details.method != _UPDATE_METHOD else handler
 
     def _swept(self, handler: Any) -> Any:
         def deserialize(data: bytes) -> Any:

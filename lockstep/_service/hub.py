@@ -33,6 +33,7 @@ _SECONDS_IF_CACHED, _SECONDS = 3, 20
 # All but the weights. Nothing here is code or a pickle.
 DESCRIPTION_FILES = (
     "config.json",
+    "adapter_config.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
@@ -77,6 +78,13 @@ def fetch_gguf(model: str, revision: str | None) -> Path | None:
     if not (snapshot / name).is_file():
         raise StartupError(f"The file {name} of {repository!r} could not be downloaded.")
     return snapshot / name
+
+
+def adapter_hint(model: str, folder: Path) -> str:
+    """A sentence to add to a refusal, for a folder or repository that holds a LoRA adapter."""
+    if (folder / "adapter_config.json").is_file():
+        return f" It is a LoRA adapter: load it onto its base model, as with --lora NAME={model}."
+    return ""
 
 
 def gguf_hint(model: str, folder: Path) -> str:

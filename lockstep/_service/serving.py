@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -60,15 +60,19 @@ async def listening(
     port: int,
     settings: Settings | None = None,
     gate: Gate | None = None,
+    others: Sequence[str] = (),
 ) -> AsyncIterator[int]:
-    """Serve the service of that full name, with health and reflection. Yields the port bound."""
+    """Serve the service of that full name, with health and reflection. Yields the port bound.
+
+    `others` names any further services that `register` adds, for reflection to list.
+    """
     settings = replace(settings or Settings(), host=host, port=port)
     gate = gate or Gate(service, settings.api_key)
     server = grpc.aio.server(interceptors=[gate], options=SERVER_OPTIONS)
     register(server)
     health_pb2_grpc.add_HealthServicer_to_server(gate.health, server)
     reflection.enable_server_reflection(
-        (service, health.SERVICE_NAME, reflection.SERVICE_NAME), server
+        (service, *others, health.SERVICE_NAME, reflection.SERVICE_NAME), server
     )
     port = _bind(server, settings)
     await gate.refuse_with(None)
@@ -85,10 +89,11 @@ async def serve_until_signalled(
     register: Register,
     settings: Settings,
     watch: Callable[[Gate], Coroutine[Any, Any, None]] | None = None,
+    others: Sequence[str] = (),
 ) -> None:
     """Serve until SIGINT or SIGTERM, then drain. `watch` runs meanwhile, and may shut the gate."""
     signals, gate = StopSignals(), Gate(service, settings.api_key)
-    async with listening(service, register, settings.host, settings.port, settings, gate):
+    async with listening(service, register, settings.host, settings.port, settings, gate, others):
         logger.info("listening on %s", join_address(settings.host, settings.port))
         watching = asyncio.create_task(watch(gate)) if watch else None
         await signals.then_drain(gate.drain, settings.drain_seconds)

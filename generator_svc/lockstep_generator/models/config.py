@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lockstep._service.hub import gguf_hint
+from lockstep._service.hub import adapter_hint, gguf_hint
 from lockstep._service.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.end_tokens import end_token_ids
@@ -35,7 +35,8 @@ _REFUSED = (
 
 def read_config(name: str, folder: Path) -> ModelConfig:
     if not (folder / "config.json").is_file():
-        raise StartupError(f"The model {name!r} has no config.json.{gguf_hint(name, folder)}")
+        hint = adapter_hint(name, folder) or gguf_hint(name, folder)
+        raise StartupError(f"The model {name!r} has no config.json.{hint}")
     stored = read_json(folder / "config.json")
     try:
         family = _family(name, stored)

@@ -19,7 +19,7 @@ from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.engine.loop import Engine
 from lockstep_generator.execution.failures import DeviceLostError, is_out_of_memory
 from lockstep_generator.kernels import load_kernels
-from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
+from lockstep_generator.server.service import OTHER_SERVICES, SERVICE_NAME, GeneratorService
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.assembly import build_engine
 from lockstep_generator.startup.loading import Models, load_models
@@ -39,7 +39,10 @@ def load(
             models = load_models(settings, kernels, on_progress)
             on_progress()
             logger.info("warming up; the first start also compiles the kernels")
-            self_test(kernels, models.target.config, models.target.dtype, models.encodings)
+            target = models.target
+            self_test(
+                kernels, target.config, target.dtype, models.encodings, target.adapters.limits
+            )
             on_progress()
             engine = build_engine(models, settings)
             on_failure.pop_all()
@@ -80,7 +83,9 @@ async def _listen(engine: Engine, models: Models, settings: Settings) -> None:
     worker = Worker(engine, settings.max_waiting)
     service = GeneratorService(worker, models, settings)
     try:
-        await serve_until_signalled(SERVICE_NAME, service.register, settings, service.watch)
+        await serve_until_signalled(
+            SERVICE_NAME, service.register, settings, service.watch, OTHER_SERVICES
+        )
         exit_soon()
     finally:
         worker.stop()

@@ -20,15 +20,25 @@ from lockstep.errors import (
 )
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
-from lockstep.v1 import generator_pb2_grpc
+from lockstep.v1 import generator_pb2_grpc, trace_pb2, weights_pb2
+from lockstep_generator.scheduling.sequence import Sequence
+from lockstep_generator.server.changes import Generator
+from lockstep_generator.server.hold import Hold
 from lockstep_generator.server.messages import read_request, write_update
 from lockstep_generator.server.queue_shares import QueueShares
+from lockstep_generator.server.served import Served
+from lockstep_generator.server.tracing import TraceService
+from lockstep_generator.server.weights_service import WeightsService
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.loading import Models
 
 logger = logging.getLogger(__name__)
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["GeneratorService"].full_name
+OTHER_SERVICES = (
+    weights_pb2.DESCRIPTOR.services_by_name["WeightsService"].full_name,
+    trace_pb2.DESCRIPTOR.services_by_name["TraceService"].full_name,
+)
 _LONG_PROMPT = 1024
 
 
@@ -37,19 +47,34 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
         self._worker, self._models, self._settings = worker, models, settings
         self._queue_shares = QueueShares()
         self._turn, self._turn_quotas = asyncio.Lock(), Quotas(1)
+        self._served = Served(worker.engine, models, settings)
+        self._hold = Hold(worker, settings.max_waiting)
+        self._weights = WeightsService(
+            Generator(worker, self._served, models, settings), self._hold
+        )
 
     def register(self, server: grpc.aio.Server) -> None:
         generator_pb2_grpc.add_GeneratorServiceServicer_to_server(self, server)
+        self._weights.register(server)
+        TraceService(self._worker, self._models.target, self._settings).register(server)
 
     async def watch(self, gate: Gate) -> None:
-        """While the engine is stuck, send its callers elsewhere and take no others."""
+        """While the engine is stuck, send its callers elsewhere and take no others.
+
+        A drain also sends away those that a pause holds.
+        """
         worker, limit = self._worker, self._settings.max_step_seconds
 
         def fail_calls(error: UnavailableError | None) -> None:
             if error:
                 worker.fail_all(error)
 
-        await watch_for_stalls("engine", gate, limit, worker.is_stuck, fail_calls)
+        async def follow_drain() -> None:
+            await gate.draining.wait()
+            self._hold.drain()
+
+        stalls = watch_for_stalls("engine", gate, limit, worker.is_stuck, fail_calls)
+        await asyncio.gather(stalls, follow_drain())
 
     async def GetInfo(
         self, request: pb.GeneratorServiceGetInfoRequest, context: Any
@@ -59,7 +84,7 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
         return pb.GeneratorServiceGetInfoResponse(
             model=self._settings.model,
             draft_model=(self._models.draft and self._settings.draft) or "",
-            fingerprint=self._models.fingerprint,
+            fingerprint=self._served.fingerprint,
             vocabulary_hash=self._models.vocabulary_hash,
             vocab_size=limits.vocab_size,
             end_token_ids=limits.end_token_ids,
@@ -68,7 +93,7 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
             backend=self._models.target.kernels.name,
             load=pb.Load(
                 running_sequences=len(scheduler.running),
-                waiting_sequences=len(scheduler.waiting),
+                waiting_sequences=len(scheduler.waiting) + self._hold.waiting,
                 used_pages=scheduler.pool.size - scheduler.pool.available,
                 total_pages=scheduler.pool.size,
             ),
@@ -81,6 +106,11 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                 kept_guesses=counters.kept_guesses,
                 preemptions=scheduler.preemptions,
             ),
+            adapters=[
+                pb.Adapter(name=name, fingerprint=fingerprint)
+                for name, fingerprint in self._served.adapters.items()
+            ],
+            weights=self._weights.state(),
         )
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> None:  # type: ignore[override]
@@ -93,17 +123,12 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
     async def _generate(
         self, message: pb.GenerateRequest, context: "grpc.aio.ServicerContext[Any, Any]"
     ) -> None:
-        fingerprint = self._models.fingerprint
-        if message.resume.fingerprint not in ("", fingerprint):
-            raise MismatchError(
-                f"This generator's fingerprint is {fingerprint}, not the one to resume on.",
-                "resume",
-            )
         self._check_sizes(message)
         owner = message.request_id, message.sampling.seed
         if len(message.prompt_ids) > _LONG_PROMPT:
             await self._wait_for_turn(owner)
-        sequence = await self._worker.engine.accept_async(read_request(message))
+        sequence = await self._accept(message)
+        fingerprint = sequence.fingerprint
         with (
             self._queue_shares.holding(owner) as uncounted,
             self._worker.running(sequence, uncounted) as updates,
@@ -124,10 +149,30 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
                     if scoring := scoring and not response.tokens:
                         await self._wait_for_turn(owner)
 
+    async def _accept(self, message: pb.GenerateRequest) -> Sequence:
+        """Under the weights that will be served once any pause or update is over."""
+        engine = self._worker.engine
+        while True:
+            self._served.check_up_to_date()
+            if not self._hold.is_open:
+                await self._hold.wait_until_open()
+                continue
+            fingerprint = engine.fingerprint_of(message.adapter)
+            if message.resume.fingerprint not in ("", fingerprint):
+                raise MismatchError(
+                    f"This generator's fingerprint is {fingerprint}, not the one to resume on.",
+                    "resume",
+                )
+            sequence = await engine.accept_async(read_request(message))
+            # A pause or an update may have come while a constraint was compiled.
+            if self._hold.is_open and sequence.fingerprint == fingerprint:
+                return sequence
+
     def _check_sizes(self, message: pb.GenerateRequest) -> None:
         """Before any field is copied."""
         limits, settings = self._worker.engine.limits, self._settings
         limits.check_prompt_length(len(message.prompt_ids))
+        limits.check_prediction_length(len(message.prediction_ids))
         if len(message.resume.output_ids) > limits.max_model_len:
             raise InvalidRequestError("resume holds more than the request yields.", "resume")
         check_count("stop_token_ids", len(message.stop_token_ids), "max_logit_bias", settings)

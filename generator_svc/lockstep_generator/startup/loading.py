@@ -3,8 +3,8 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias
 
@@ -14,11 +14,13 @@ from tqdm import tqdm
 from lockstep._service.hub import fetch, fetch_gguf, vocabulary_hash
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
+from lockstep_generator.data.adapter import Adapter
 from lockstep_generator.grammars.compiler import llguidance_version
 from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.lora import NO_ADAPTERS, LoraLimits
 from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.config import read_config
-from lockstep_generator.models.decoder import Decoder, cache_bytes_a_token
+from lockstep_generator.models.decoder import Decoder, adapter_bytes, cache_bytes_a_token
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.formats.gguf.source import GgufSource
 from lockstep_generator.models.formats.quantizing import QuantizingCheckpoint
@@ -29,6 +31,7 @@ from lockstep_generator.models.formats.safetensors import (
 )
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 from lockstep_generator.models.identity import identity
+from lockstep_generator.startup.adapters import plan_adapters
 from lockstep_generator.startup.capacity import Capacity, plan_capacity
 
 logger = logging.getLogger(__name__)
@@ -38,14 +41,28 @@ NUMERICS_VERSION = 2
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The weights that the target started with. Updates are held to their form."""
+
+    digest: str = ""
+    folder: Path | None = None  # None for a GGUF file.
+    parameters: int = 0
+    scheme: str | None = None  # How the files are quantized, if they are.
+    unread: frozenset[str] = frozenset()  # The tensors in them that the model does not use.
+
+
+@dataclass(frozen=True)
 class Models:
     target: Decoder
     draft: Decoder | None
     capacity: Capacity
-    fingerprint: str
+    fingerprint: str  # At start. The engine knows the current one.
     vocabulary_hash: str
     tokenizer_json: str | None = None  # For grammars.
     encodings: frozenset[Encoding] = frozenset()  # Of the target's quantized matrices.
+    origin: Origin = Origin()
+    adapters: tuple[Adapter, ...] = ()  # Those of --lora.
+    adapter_folders: Mapping[str, Path] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -56,7 +73,7 @@ class _FolderSource:
     config: ModelConfig
     vocabulary_hash: str
 
-    def checkpoint(self, dtype: str) -> StoredCheckpoint:
+    def checkpoint(self, dtype: str) -> SafetensorsCheckpoint:
         # In two steps, since shards count only where the preferred file is their index, or absent.
         self._download([preferred_file(self.path)])
         self._download(weight_files(self.path))
@@ -95,8 +112,11 @@ def load_models(
                 "cannot guess that model's tokens."
             )
 
-    weights = draft_weights = _target_weights(target, settings)
+    lora = plan_adapters(settings)
+    stored = target.checkpoint(settings.dtype)
+    weights = draft_weights = quantized_as_told(stored, target.config, settings)
     weight_bytes = weights.weight_bytes
+    weight_bytes += adapter_bytes(kernels, target.config, weights.dtype, lora.limits)
     token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
     if draft:
         # A model that drafts for itself shares the target's weights, so it never guesses wrong.
@@ -111,26 +131,43 @@ def load_models(
         settings, context, free, weight_bytes, token_bytes, kernels.cache_share
     )
 
-    decoder = _load(kernels, target.config, weights, on_progress)
+    decoder = _load(kernels, target.config, weights, on_progress, lora.limits)
+    adapters = lora.add_to(decoder)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
         drafter = _load(kernels, draft.config, draft_weights, on_progress)
     named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
     vocabulary = target.vocabulary_hash, target.tokenizer_json()
-    return Models(decoder, drafter, capacity, named, *vocabulary, decoder.encodings)
+    origin = Origin(weights.digest)
+    if isinstance(stored, SafetensorsCheckpoint):
+        form = stored.parameters, stored.quantization, stored.unread
+        origin = Origin(weights.digest, target.path.resolve(), *form)
+    return Models(
+        decoder,
+        drafter,
+        capacity,
+        named,
+        *vocabulary,
+        decoder.encodings,
+        origin,
+        adapters,
+        lora.folders,
+    )
 
 
-def _target_weights(target: _Source, settings: Settings) -> StoredCheckpoint:
-    weights = target.checkpoint(settings.dtype)
+def quantized_as_told(
+    weights: StoredCheckpoint, config: ModelConfig, settings: Settings
+) -> StoredCheckpoint:
+    """The target's weights under --quantize."""
     if settings.quantize is None:
         return weights
     if weights.quantization:
         raise StartupError(
-            f"--quantize is for 16-bit weights, and {target.name!r} is already quantized "
+            f"--quantize is for 16-bit weights, and {weights.name!r} is already quantized "
             f"({weights.quantization})."
         )
     bits = int(settings.quantize.removeprefix("int"))
-    return QuantizingCheckpoint(weights, target.config, bits, settings.threads)
+    return QuantizingCheckpoint(weights, config, bits, settings.threads)
 
 
 def _draft_weights(draft: _Source, settings: Settings, kernels: Kernels) -> StoredCheckpoint:
@@ -145,6 +182,7 @@ def _load(
     config: ModelConfig,
     weights: StoredCheckpoint,
     on_progress: Callable[[], None],
+    lora: LoraLimits = NO_ADAPTERS,
 ) -> Decoder:
     logger.info("loading %s (%.0f million parameters)", weights.name, weights.parameters / 1e6)
     shown = logger.isEnabledFor(logging.INFO) and sys.stderr.isatty()
@@ -157,7 +195,7 @@ def _load(
             bar.update(parameters)
 
         weights.on_read = on_read
-        return Decoder(kernels, config, weights)
+        return Decoder(kernels, config, weights, lora)
 
 
 def fingerprint(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, digest: str) -> str:

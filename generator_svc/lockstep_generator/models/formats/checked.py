@@ -1,0 +1,71 @@
+"""Checks each weight of an update when it is first read, and keeps it for the write."""
+
+import math
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lockstep._service.startup import StartupError
+from lockstep_generator.kernels.sources import WeightSource
+from lockstep_generator.models.formats.checkpoint import Checkpoint
+from lockstep_generator.models.formats.schemes.base import FLOATS
+from lockstep_generator.models.formats.stored import StoredCheckpoint
+
+_Weight = TypeVar("_Weight", bound=Tensor | WeightSource)
+
+
+class CheckedCheckpoint(Checkpoint):
+    """A second pass reads, hashes and quantizes nothing, so it is quick and cannot be refused."""
+
+    def __init__(self, stored: StoredCheckpoint) -> None:
+        self._stored, self.name, self.dtype = stored, stored.name, stored.dtype
+        self._tensors: dict[str, Tensor] = {}
+        self._matrices: dict[str, WeightSource] = {}
+        self._differences: dict[tuple[str, str], bool] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._stored
+
+    def differ(self, key: str, other: str) -> bool:
+        if (key, other) not in self._differences:
+            self._differences[key, other] = self._stored.differ(key, other)
+        return self._differences[key, other]
+
+    def read(self, key: str, *shape: int) -> Tensor:
+        if key not in self._tensors:
+            self._tensors[key] = self._finite(key, self._stored.read(key, *shape))
+        return self._tensors[key]
+
+    def matrix(self, key: str, outputs: int, inputs: int, transposed: bool = False) -> WeightSource:
+        if key not in self._matrices:
+            weight = self._stored.matrix(key, outputs, inputs, transposed)
+            self._matrices[key] = self._finite(key, weight)
+        return self._matrices[key]
+
+    def clear(self) -> None:
+        self._tensors.clear()
+        self._matrices.clear()
+
+    def _finite(self, key: str, weight: _Weight) -> _Weight:
+        """Quantizing a value that is not finite gives a scale that is not."""
+        for part in [weight] if isinstance(weight, Tensor) else vars(weight).values():
+            if isinstance(part, Tensor) and part.dtype in FLOATS and not is_finite(part):
+                dtype = str(part.dtype).removeprefix("torch.")
+                raise StartupError(
+                    f"In {self.name!r}, {key} has a value that is not finite as {dtype}."
+                )
+        return weight
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """By its bits, at the speed of memory and with no mask of the tensor's size.
+
+    As integers, an infinity and the NaNs of its sign lie above all finite values of that sign.
+    """
+    integers = torch.int16 if tensor.element_size() == 2 else torch.int32
+    infinities = torch.tensor([math.inf, -math.inf], dtype=tensor.dtype, device="cpu")
+    limits, bits = infinities.view(integers).numpy(), tensor.view(integers).numpy()
+    unsigned = np.dtype(f"u{tensor.element_size()}")
+    return bool(bits.max() < limits[0] and bits.view(unsigned).max() < limits.view(unsigned)[1])
