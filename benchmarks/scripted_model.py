@@ -21,6 +21,7 @@ from lockstep_generator.engine.loop import Engine
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
 from lockstep_generator.server.worker import Worker
+from lockstep_generator.startup.loading import Models
 
 STEP_SECONDS = 0.005
 
@@ -50,9 +51,10 @@ async def serve(port, vocab_size, says):
     scheduler = Scheduler(
         SlotLayout(1024, limits), pages=2**16, step_tokens=8192, prefix_cache=True
     )
-    worker = Worker(Engine(limits, scheduler, model, None, None, False), settings.max_waiting)
+    engine = Engine(limits, scheduler, model, None, None, False, "script")
+    worker = Worker(engine, settings.max_waiting)
     target = SimpleNamespace(kernels=SimpleNamespace(name="script"))
-    models = SimpleNamespace(target=target, draft=None, fingerprint="script", vocabulary_hash="")
+    models = Models(target, None, None, "script", "")
     service = GeneratorService(worker, models, settings)
     calm_collector()
     await serve_until_signalled(SERVICE_NAME, service.register, settings)

@@ -98,7 +98,7 @@ def _from_folder(settings: Settings) -> _Stored:
     folder = hub.fetch(settings.model, settings.revision)
     vocabulary_hash = hub.vocabulary_hash(folder)
     if not vocabulary_hash:
-        hint = hub.gguf_hint(settings.model, folder)
+        hint = hub.adapter_hint(settings.model, folder) or hub.gguf_hint(settings.model, folder)
         raise StartupError(f"The model {settings.model!r} has no tokenizer.json.{hint}")
     # Not `Tokenizer.from_file`: transformers amends some tokenizers as it loads them, and clients
     # that send ids have made them with transformers.
