@@ -34,6 +34,8 @@ def release_memory() -> None:
     """Hand what was just dropped back to the system. It changes no setting."""
     gc.collect()
     _call_glibc("malloc_trim", 0)
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # It does nothing unless CUDA is in use.
 
 
 def _release_regularly() -> None:

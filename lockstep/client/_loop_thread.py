@@ -20,21 +20,27 @@ _LINGER_SECONDS = 0.02
 class LoopThread:
     """The thread holds no reference to this object, and ends when this is stopped or dropped."""
 
-    def __init__(self, close: Callable[[], Awaitable[None]], stop_at_exit: bool = False) -> None:
+    def __init__(
+        self,
+        close: Callable[[], Awaitable[None]],
+        *,
+        after: Callable[[], None] = lambda: None,
+        stop_at_exit: bool = False,
+    ) -> None:
         """`close` runs on the loop at its end, and must make the loop's other tasks finish.
 
-        With `stop_at_exit`, the interpreter waits for that before it exits.
+        `after` runs once they have. With `stop_at_exit`, the interpreter waits for both.
         """
         self._process = os.getpid()
         self._loop, stopping = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(
-            target=_run, args=(self._loop, stopping, close), name="lockstep", daemon=True
+            target=_run, args=(self._loop, stopping, close, after), name="lockstep", daemon=True
         )
         self._thread.start()
         # It must not block: the collector may call it from any thread, the loop's included.
         self._ask_to_stop = weakref.finalize(self, self._loop.call_soon_threadsafe, stopping.set)
         self._ask_to_stop.atexit = False
-        if stop_at_exit:  # Last in, first out. Neither holds more than a thread that has ended.
+        if stop_at_exit:  # They run in reverse order, also for an object that was just dropped.
             atexit.register(self._thread.join)
             atexit.register(self._ask_to_stop)
         # Held while work is handed over, so that none reaches a loop that will not run it.
@@ -65,7 +71,10 @@ class LoopThread:
 
 
 def _run(
-    loop: asyncio.AbstractEventLoop, stopping: asyncio.Event, close: Callable[[], Awaitable[None]]
+    loop: asyncio.AbstractEventLoop,
+    stopping: asyncio.Event,
+    close: Callable[[], Awaitable[None]],
+    after: Callable[[], None],
 ) -> None:
     async def until_stopped() -> None:
         await stopping.wait()
@@ -78,3 +87,4 @@ def _run(
         loop.run_until_complete(until_stopped())
     finally:
         loop.close()
+        after()

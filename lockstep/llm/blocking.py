@@ -3,10 +3,11 @@
 import os
 from contextlib import AsyncExitStack
 
+from lockstep._service.garbage import release_memory
 from lockstep.client._loop_thread import LoopThread
 from lockstep.client.sync_client import Client
 from lockstep.llm.keywords import read_keywords
-from lockstep.llm.services import local_client
+from lockstep.llm.services import running
 
 
 class LLM(Client):
@@ -21,9 +22,10 @@ class LLM(Client):
 
     def __init__(self, model: str | os.PathLike[str], **flags: object) -> None:
         settings, services = read_keywords(model, flags), AsyncExitStack()
-        self._loop = LoopThread(services.aclose, stop_at_exit=True)
+        # A cancelled call holds the model until its task ends, so memory is released after all do.
+        self._loop = LoopThread(services.aclose, after=release_memory, stop_at_exit=True)
         try:
-            self._client = self._loop.run(services.enter_async_context(local_client(settings)))
+            self._client = self._loop.run(services.enter_async_context(running(settings)))
         except BaseException:
             self._loop.stop()
             raise

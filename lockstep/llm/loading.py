@@ -46,23 +46,22 @@ async def loaded_services(settings: Settings) -> AsyncIterator[list[Service]]:
     loading = thread.submit(_load, settings, resources, checkpoint)
     thread.shutdown(wait=False)
     try:
-        starts = await asyncio.wrap_future(loading)
-        services = [start() for start in starts]
-        resources.callback(services.clear)
-        yield services
+        yield [start() for start in await asyncio.wrap_future(loading)]
     finally:
         abandoned.set()
+        still_loading = not loading.done()
         loading.add_done_callback(release)
+        if still_loading:
+            loading.add_done_callback(lambda _: release_memory())
 
 
 def _load(settings: Settings, resources: ExitStack, checkpoint: Callable[[], None]) -> list[_Start]:
-    resources.callback(release_memory)
     # The tokenizer goes first: it is quick, so its faults are found before the weights are read.
     tokenizer = import_module("lockstep_tokenizer.service").TokenizerService.load(settings)
     checkpoint()
     generator = import_module("lockstep_generator.server.in_process")
     starts = [lambda: tokenizer, generator.prepare(settings, resources, checkpoint)]
-    resources.callback(starts.clear)
+    resources.callback(starts.clear)  # The future that holds them may outlive this call.
     return starts
 
 

@@ -7,10 +7,11 @@ import asyncio
 import re
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 import grpc
 
+from lockstep._service.garbage import release_memory
 from lockstep._service.gate import Gate
 from lockstep._service.serving import SERVER_OPTIONS
 from lockstep.client import AsyncClient
@@ -21,21 +22,32 @@ from lockstep.settings import Settings
 _FITS_AN_ADDRESS = re.compile(r"[\w./-]{1,64}", re.ASCII)
 # The services are silent only while the client is held up too, as by a debugger.
 _HANG_SECONDS = 10**6
+# For the client's cancellations to arrive. A server that cuts it off makes gRPC log an error.
+_GRACE_SECONDS = 2
 _OPEN_SEQUENCES_A_SLOT, _LEAST_OPEN_SEQUENCES = 4, 1024
 
 
 @asynccontextmanager
 async def local_client(settings: Settings) -> AsyncIterator[AsyncClient]:
     """Load the model, and give a client of it. Leaving frees it; cancelling stops the loading."""
-    async with AsyncExitStack() as stack:
-        # Not kept in a variable, which would hold the model while its memory is being released.
-        address = await stack.enter_async_context(
-            _listening(await stack.enter_async_context(loaded_services(settings)))
-        )
-        client = AsyncClient([address], [address], hang_seconds=_HANG_SECONDS)
+    try:
+        async with running(settings) as client:
+            yield client
+    finally:
+        release_memory()
+
+
+@asynccontextmanager
+async def running(settings: Settings) -> AsyncIterator[AsyncClient]:
+    """The same, but it leaves the model's memory for the caller to release."""
+    async with (
+        loaded_services(settings) as services,
+        _listening(services) as address,
+        AsyncClient([address], [address], hang_seconds=_HANG_SECONDS) as client,
+    ):
         enough = max(_OPEN_SEQUENCES_A_SLOT * settings.max_num_seqs, _LEAST_OPEN_SEQUENCES)
         client._max_open_sequences = min(enough, settings.max_waiting)
-        yield await stack.enter_async_context(client)
+        yield client
 
 
 @asynccontextmanager
@@ -53,7 +65,7 @@ async def _listening(services: Sequence[Service]) -> AsyncIterator[str]:
         finally:
             for watch in watches:
                 watch.cancel()
-            await server.stop(None)
+            await server.stop(_GRACE_SECONDS)
 
 
 @contextmanager

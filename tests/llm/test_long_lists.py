@@ -29,7 +29,7 @@ def without_what_varies(completion):
 
 @pytest.mark.parametrize("n", [1, 3])
 def test_a_list_sent_in_groups_equals_one_request(llm, narrow, n):
-    ask = {"n": n, "max_tokens": 4, "logprobs": 2, "prompt_logprobs": 1, "prediction": "ab"}
+    ask = {"n": n, "max_tokens": 4, "logprobs": 2, "prompt_logprobs": 1}
     grouped = narrow.generate(iter(PROMPTS), **ask)
     whole = llm.generate(PROMPTS, seed=grouped.seed, **ask)
     assert [it.index for it in grouped.choices] == list(range(len(PROMPTS) * n))

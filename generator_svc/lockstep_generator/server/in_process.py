@@ -1,10 +1,7 @@
 """The generator inside another program. `lockstep.llm` imports this module by name."""
 
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack
-
-import torch
 
 from lockstep.settings import Settings
 from lockstep_generator.server.process import load
@@ -19,7 +16,6 @@ def prepare(
 
     Closing `resources` stops all of it. `checkpoint` may raise to abandon the loading.
     """
-    resources.callback(_release_gpu_memory)
     engine, models = load(settings, checkpoint)
     resources.callback(models.target.kernels.close)
 
@@ -29,9 +25,3 @@ def prepare(
         return GeneratorService(worker, models, settings)
 
     return start
-
-
-def _release_gpu_memory() -> None:
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        gc.collect()
-        torch.cuda.empty_cache()

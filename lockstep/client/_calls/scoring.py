@@ -1,7 +1,7 @@
 """Scores a continuation: finds its tokens among those of context + continuation."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from lockstep.client._requests import checks
 from lockstep.client.inputs import Options
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def check_options(options: ScoringOptions) -> Options:
     if unknown := sorted(options.keys() - ScoringOptions.__annotations__.keys()):
         raise TypeError(f"There is no scoring option {unknown[0]!r}.")
-    return Options(**options)
+    return cast(Options, options)
 
 
 async def score(client: "AsyncClient", context: str, continuation: str, options: Options) -> Score:
