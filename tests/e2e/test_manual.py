@@ -1,4 +1,8 @@
-"""The manual's examples run as written, but for their ports, and its links lead somewhere."""
+"""The manual's examples run as written, but for their ports, and its links lead somewhere.
+
+An example that needs the reader's own files, or a package that the tests lack, has the line
+`<!-- not run: REASON -->` just above it. Only its syntax and its flags are checked.
+"""
 
 import json
 import re
@@ -19,13 +23,15 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.M | re.S)
+def blocks(page, language, also_not_run=False):
+    pattern = rf"^(<!-- not run: [^\n]+ -->\n+)?```{language}\n(.*?)^```"
+    found = re.findall(pattern, page.read_text("utf-8"), re.M | re.S)
+    return [code for not_run, code in found if also_not_run or not not_run]
 
 
-def commands(program):
+def commands(program, also_not_run=False):
     """Every line of the manual's shell examples that runs the program."""
-    scripts = (it.replace("\\\n", "") for page in PAGES for it in blocks(page, "sh"))
+    scripts = (it.replace("\\\n", "") for page in PAGES for it in blocks(page, "sh", also_not_run))
     lines = [line for script in scripts for line in script.splitlines()]
     found = [line for line in lines if line.startswith(f"{program} ")]
     assert found, f"no example runs {program}"
@@ -40,7 +46,6 @@ def here():
         ports = {usual: address.rpartition(":")[2] for usual, address in addresses.items()}
 
         def here(example):
-            example = example.replace("Client()", 'Client("127.0.0.1:50051", "127.0.0.1:50052")')
             return re.sub(r"(?<=:)(8000|50051|50052)\b", lambda it: ports[it[0]], example)
 
         yield here
@@ -52,6 +57,22 @@ def here():
 def test_python(here, page, capsys):
     exec(compile(here("\n".join(blocks(page, "python"))), page, "exec"), {"__name__": "example"})
     assert capsys.readouterr().out.strip()
+
+
+def test_python_that_is_not_run_compiles():
+    examples = [(it, page) for page in PAGES for it in blocks(page, "python", also_not_run=True)]
+    assert all(compile(code, page, "exec") for code, page in examples)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [it for it in PAGES if re.search(r"\b(Async)?Client\(", "".join(blocks(it, "python")))],
+    ids=lambda it: it.name,
+)
+def test_a_page_starts_the_server_where_its_client_looks(page):
+    """A plain `lockstep serve` gives the gRPC services free ports."""
+    shell = "".join(blocks(page, "sh", also_not_run=True))
+    assert "--tokenizer-port 50051 --generator-port 50052" in shell
 
 
 @pytest.mark.parametrize("line", commands("curl"))
@@ -75,7 +96,7 @@ def test_grpcurl(here, line):
         assert any(list(call(json_format.Parse(body, request).SerializeToString(), timeout=60)))
 
 
-@pytest.mark.parametrize("line", commands("lockstep"))
+@pytest.mark.parametrize("line", commands("lockstep", also_not_run=True))
 def test_the_flags_exist(line):
     _, command, *arguments = shlex.split(line, comments=True)
     settings = parse_settings(command, arguments, {})
