@@ -1,4 +1,4 @@
-"""When a service collects its garbage. Left alone, Python counts objects and ignores their size."""
+"""When a service collects garbage. Python's own trigger counts objects and ignores their size."""
 
 import ctypes
 import gc
@@ -14,10 +14,10 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 def calm_collector() -> None:
-    """For a service that has loaded: what it has made lives for good, and need not be walked."""
+    """Call it once a service has loaded: later collections skip the objects that exist by then."""
     gc.collect()
     gc.freeze()
-    gc.set_threshold(5000)  # Enough for the objects of a busy step's tokens to come and go.
+    gc.set_threshold(5000)  # More than the short-lived objects of one busy step.
     threading.Thread(target=_release_regularly, name="memory", daemon=True).start()
 
 
@@ -42,10 +42,10 @@ def _release_regularly() -> None:
     while True:
         before = time.process_time()
         time.sleep(_RELEASE_SECONDS)
-        # A busy process collects by itself, and would feel the pause.
+        # Only when idle: a busy process triggers collections itself, and would be delayed.
         if time.process_time() - before < _IDLE_SHARE * _RELEASE_SECONDS:
             gc.collect()
-        _call_glibc("malloc_trim", 0)  # Else it keeps whatever lies below a live block.
+        _call_glibc("malloc_trim", 0)  # Else glibc keeps free pages below a block in use.
 
 
 def _call_glibc(name: str, *args: int) -> None:
@@ -55,9 +55,10 @@ def _call_glibc(name: str, *args: int) -> None:
 
 
 class Sweeper:
-    """A refused request lives on in the cycle of its error, its traceback and their frames.
+    """Runs the collector after every few megabytes of requests.
 
-    That is few objects and any number of bytes, so collect by the bytes that come in.
+    A refused request stays in a reference cycle with its error's traceback. That is too few
+    objects to trigger a collection, however large the request is.
     """
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ class LoopThread:
         if stop_at_exit:  # They run in reverse order, also for an object that was just dropped.
             atexit.register(self._thread.join)
             atexit.register(self._ask_to_stop)
-        # Held while work is handed over, so that none reaches a loop that will not run it.
+        # Held while a coroutine is submitted, so that none is sent to a loop that has stopped.
         self._handing_over = threading.Lock()
 
     @property
