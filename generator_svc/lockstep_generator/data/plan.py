@@ -17,6 +17,7 @@ class Plan(NamedTuple):
     scored: Array  # The rows whose logits score the prompt token that follows them.
     alternatives: Array  # How many to list for each sampled row, then for each scored row.
     edits: Array  # [2, any]: indexes into the slot tables' words, and their new values.
+    adapted: bool = False  # Whether any row has an adapter. If none has, no LoRA kernel runs.
 
 
 class Outputs(NamedTuple):

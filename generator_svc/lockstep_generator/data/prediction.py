@@ -14,7 +14,7 @@ import numpy as np
 from lockstep_generator.data.slots import Array
 
 _SUFFIX_LENGTHS = (1, 2, 4, 8)
-_RELIABLE_MATCH = 3  # Shorter matches are often chance.
+RELIABLE_MATCH = 3  # Shorter matches are often chance.
 # After a match this long, the next few tokens are likely to be a small edit.
 _LONG_MATCH, _SMALL_EDIT = 6, 3
 _ONE_TOKEN_REACH = 16  # A single token counts as a match only this near to the last reliable one.
@@ -31,13 +31,14 @@ class Prediction:
         self.predicted: list[bool] = []  # For each token of the output.
         self._output: list[int] = []
         self._counted = bytearray(len(ids))  # No position is counted as predicted twice.
-        self._anchor = 0  # Where in the prediction the last reliable match ended.
-        self._reliable_until = 0  # A length of the output.
+        self._anchor = self._anchor_in_output = 0  # Where the last reliable match ended, in each.
+        self._last_shift = 0  # How many more tokens the last edit removed than it added.
+        self._on_track_until = 0  # A length of the output.
 
     @property
-    def is_reliable(self) -> bool:
-        """Whether the next token has a fair chance: on a match, or just after a long one."""
-        return not self.has_missed or len(self._output) <= self._reliable_until
+    def is_on_track(self) -> bool:
+        """Whether it has never missed, is in a long match, or is a small edit past one."""
+        return not self.has_missed or len(self._output) <= self._on_track_until
 
     def follow(self, tokens: Sequence[int]) -> None:
         """These come next in the output."""
@@ -51,13 +52,22 @@ class Prediction:
             else:
                 self.predicted.append(False)
                 self.has_missed = True
-                # With no match, the token is taken to have replaced the one that was expected.
-                self.position, self.matched = self._find_suffix() or (at + 1, 0)
-            if self.matched >= _RELIABLE_MATCH:
-                self._anchor = self.position
-                self._reliable_until = len(self._output)
-            if self.matched >= _LONG_MATCH:
-                self._reliable_until += _SMALL_EDIT
+                self.position, self.matched = self._find_suffix() or (self._after_replacement(), 0)
+            if self.matched >= RELIABLE_MATCH:
+                self._move_anchor()
+
+    def _move_anchor(self) -> None:
+        length = len(self._output)
+        if length > self._anchor_in_output + 1:
+            shift = (self.position - self._anchor) - (length - self._anchor_in_output)
+            self._last_shift = shift if abs(shift) <= _SMALL_EDIT else 0
+        self._anchor, self._anchor_in_output = self.position, length
+        if self.matched >= _LONG_MATCH:
+            self._on_track_until = length + _SMALL_EDIT
+
+    def _after_replacement(self) -> int:
+        """With no match, assume that this edit changes the length as the last one did."""
+        return max(0, self._anchor + len(self._output) - self._anchor_in_output + self._last_shift)
 
     def _find_suffix(self) -> tuple[int, int] | None:
         """Where the longest suffix that occurs in the prediction ends there, and its length."""

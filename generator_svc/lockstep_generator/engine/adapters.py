@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from weakref import WeakSet
 
-from lockstep.errors import InvalidRequestError
+from lockstep.errors import NotFoundError
 from lockstep_generator.data.adapter import Adapter
 from lockstep_generator.scheduling.sequence import Sequence, State
 
@@ -21,7 +21,7 @@ class Adapters:
     def find(self, name: str) -> Adapter:
         if (adapter := self.loaded.get(name)) is None:
             names = ", ".join(map(repr, sorted(self.loaded))) or "none"
-            raise InvalidRequestError(
+            raise NotFoundError(
                 f"No adapter is named {name[:100]!r}. Loaded adapters: {names}.", "adapter"
             )
         return adapter

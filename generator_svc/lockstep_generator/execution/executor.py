@@ -48,6 +48,7 @@ class TargetExecutor(ModelRunner):
         # A scored row keeps the prompt's token, and a sampled row's is overwritten.
         kernels.next_ids(slots, piece.rows, ids)
         kernels.sample(piece.logits, slots, piece.sampled, ids, margins.view(real))
+        kernels.scale_prompt_logits(piece.logits, slots, piece.rows)
         out = interface.Scores(logprobs.view(real), ranks, top_ids, top_logprobs.view(real))
         kernels.score(piece.logits, ids, piece.alternatives, out)
 

@@ -49,15 +49,18 @@ class ModelRunner(ABC):
         width = min(slots.layout.limits.vocab_size, decoder.config.vocab_size)
         logit_rows = min(self.kernels.logit_rows, max_rows)
         self._logits = self.kernels.new_activations(logit_rows, width, torch.float32)
-        self._graphs: dict[tuple[int | None, int], Callable[[], None]] = {}
-        self._outputs = 0
+        self._graphs: dict[tuple[bool, int | None, int], Callable[[], None]] = {}
+        # Of two different models, only the target has adapters.
+        self._has_adapters = decoder.adapters.limits.places > 0
+        self._outputs, self._adapted = 0, False  # Of the pass under way.
 
     def warm_up(self) -> None:
         """Compile every kernel and capture every graph, so that no request waits for one."""
-        for size in self.kernels.graph_sizes or (1, 2):
-            self._graph(None, size)
-            for first in range(0, self.max_rows, len(self._logits)):
-                self._graph(first, size)
+        for adapted in (False, True) if self._has_adapters else (False,):
+            for size in self.kernels.graph_sizes or (1, 2):
+                self._graph(adapted, None, size)
+                for first in range(0, self.max_rows, len(self._logits)):
+                    self._graph(adapted, first, size)
 
     def launch(self, plan: Plan) -> None:
         """Send the plan in one upload, and start the forward pass."""
@@ -76,14 +79,15 @@ class ModelRunner(ABC):
         self._plan.view(-1).copy_(sent[:size])
         if edits := plan.edits.shape[1]:
             self.slots.edit(sent[size : size + edits], sent[size + edits :])
-        self._graph(None, rows)()
+        self._adapted = plan.adapted and self._has_adapters
+        self._graph(self._adapted, None, rows)()
 
     def sample(self, masks: Sequence[bytes] = ()) -> None:
         """Start on the outputs. Grammars' masks come only now, so they can be made meanwhile."""
         if masks:
             self.slots.set_masks(masks)
         for first in range(0, self._outputs, len(self._logits)):
-            self._graph(first, min(self._outputs - first, len(self._logits)))()
+            self._graph(self._adapted, first, min(self._outputs - first, len(self._logits)))()
 
     @abstractmethod
     def _finish(self, piece: Piece) -> None:
@@ -92,27 +96,28 @@ class ModelRunner(ABC):
     def _new_words(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.kernels.device)
 
-    def _graph(self, first: int | None, count: int) -> Callable[[], None]:
+    def _graph(self, adapted: bool, first: int | None, count: int) -> Callable[[], None]:
         """For so many outputs from `first` on; with None, for a forward pass of so many rows."""
-        run, most = self._forward, self.max_rows
+        run, most = functools.partial(self._forward, adapted), self.max_rows
         if first is not None:
-            run, most = functools.partial(self._piece, first), min(len(self._logits), most - first)
+            run = functools.partial(self._piece, adapted, first)
+            most = min(len(self._logits), most - first)
         size = next((size for size in self.kernels.graph_sizes or [count] if size >= count), None)
         if size is None:  # With this many rows, launching takes less time than computing.
             return functools.partial(run, count)
-        key = first, min(size, most)
+        key = adapted, first, min(size, most)
         if key not in self._graphs:
-            self._graphs[key] = self.kernels.capture(functools.partial(run, key[1]))
+            self._graphs[key] = self.kernels.capture(functools.partial(run, key[-1]))
         return self._graphs[key]
 
-    def _forward(self, count: int) -> None:
+    def _forward(self, adapted: bool, count: int) -> None:
         fields = self._plan[:, :count]
-        self._model.forward(self.slots.tables, Rows(fields[_SLOT], fields[_POSITION]))
+        self._model.forward(self.slots.tables, Rows(fields[_SLOT], fields[_POSITION]), adapted)
 
-    def _piece(self, first: int, count: int) -> None:
+    def _piece(self, adapted: bool, first: int, count: int) -> None:
         outputs = slice(first, first + count)
         fields, logits = self._plan[:, outputs], self._logits[:count]
-        self._model.logits(fields[_ROW], logits)
+        self._model.logits(fields[_ROW], logits, adapted)
         rows, sampled = (
             Rows(fields[slots], fields[_OUTPUT_POSITION]) for slots in (_OUTPUT_SLOT, _SAMPLED_SLOT)
         )

@@ -90,6 +90,9 @@ class SlotTable:
         sequence.pages.append(page)
         self.page_count[slot] = len(sequence.pages)
 
+    def any_adapted(self, slots: Array) -> bool:
+        return bool((self.tables.adapter[slots] != NO_ADAPTER).any())
+
     def write_tokens(self, slots: Array, positions: Array, ids: Array) -> None:
         self._write(self._layout.extents.tokens, slots, positions, ids)
 

@@ -84,6 +84,7 @@ class Step:
             scored=np.concatenate(scored),
             alternatives=np.concatenate(alternatives),
             edits=table.edits(),
+            adapted=table.any_adapted(self.slots),
         )
 
     def masks(self, table: SlotTable) -> list[bytes]:

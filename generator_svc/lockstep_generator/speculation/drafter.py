@@ -51,7 +51,8 @@ class Drafter:
             table.place_masks(slots[masked], ends[masked] - 1, np.ones_like(masked))
         rows = slots.repeat(counts), concat_ranges(reached - counts, counts)
         sampled = counts.cumsum()[done] - 1
-        self._executor.launch(Plan(*rows, sampled, done[:0], done * 0, table.edits()))
+        outputs = sampled, done[:0], done * 0
+        self._executor.launch(Plan(*rows, *outputs, table.edits(), table.any_adapted(slots)))
         table.edits_arrived()
         sequences = table.sequences[slots[masked]]
         self._executor.sample([sequence.grammar.masks[-1] for sequence in sequences])

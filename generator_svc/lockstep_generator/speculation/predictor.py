@@ -7,7 +7,7 @@ a miss wastes no more than that multiple of what the prediction has already save
 import numpy as np
 
 from lockstep_generator.data.plan import concat_ranges
-from lockstep_generator.data.prediction import Prediction
+from lockstep_generator.data.prediction import RELIABLE_MATCH, Prediction
 from lockstep_generator.data.slots import Array
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.sequence import Sequence
@@ -15,16 +15,17 @@ from lockstep_generator.scheduling.step import Step
 from lockstep_generator.scheduling.token_budget import share_tokens
 
 # Guesses for each matched token: after a miss, before any, and before any in a recorded answer.
-_GROWTH_AFTER_A_MISS, _GROWTH, _GROWTH_WHEN_RECORDED = 0.5, 1, 16
+_GROWTH_AFTER_A_MISS, _GROWTH, _GROWTH_WHEN_RECORDED = 1 / 3, 1, 16
 _RECORDED_MATCH = 8  # Answers to one prompt often begin with the same few tokens.
-# A pass of up to so many rows is bound by memory bandwidth, and costs little more than one row.
-_CHEAP_ROWS_ON_A_CPU, _CHEAP_ROWS_ON_A_GPU = 8, 64
+# Runs always fill a pass up to so many rows. A smaller one spends most of its time on reading the
+# weights, and half as many cost hardly more than one.
+_LEAST_ROWS_ON_A_CPU, _LEAST_ROWS_ON_A_GPU = 16, 128
 
 
 class Predictor:
     def __init__(self, scheduler: Scheduler, on_gpu: bool) -> None:
         self._scheduler, self._table = scheduler, scheduler.table
-        self._cheap_rows = _CHEAP_ROWS_ON_A_GPU if on_gpu else _CHEAP_ROWS_ON_A_CPU
+        self._least_rows = _LEAST_ROWS_ON_A_GPU if on_gpu else _LEAST_ROWS_ON_A_CPU
 
     def propose(self, step: Step) -> None:
         """Lengthen chunks with the tokens that the step has left, shared fairly by request."""
@@ -33,8 +34,8 @@ class Predictor:
             return
         if not len(chunks := (predicts & step.is_decoding).nonzero()[0]):
             return
-        cheap = max(0, self._cheap_rows - step.rows) // len(chunks)
-        wanted = np.array([_run_length(step.sequences[chunk], cheap) for chunk in chunks.tolist()])
+        least = max(0, self._least_rows - step.rows) // len(chunks)
+        wanted = np.array([_run_length(step.sequences[chunk], least) for chunk in chunks.tolist()])
         wanted = np.minimum(wanted, scheduler.room_for_guesses(step, chunks))
         if wanted.sum() > (left := scheduler.step_tokens - step.rows):
             wanted = share_tokens(table, step.slots[chunks], wanted, left, by_priority=True)
@@ -51,14 +52,16 @@ class Predictor:
         self._table.write_tokens(step.slots[chunks].repeat(counts), positions, np.array(tokens))
 
 
-def _run_length(sequence: Sequence, cheap: int) -> int:
+def _run_length(sequence: Sequence, least: int) -> int:
     prediction = sequence.aligned_prediction()
-    if not prediction.is_reliable:
+    if not (prediction.is_on_track or prediction.matched >= RELIABLE_MATCH):
         return 0
+    if not (prediction.is_on_track and prediction.matched):
+        least //= 2
     growth = _GROWTH_AFTER_A_MISS
     if not prediction.has_missed:
         growth = _GROWTH_WHEN_RECORDED if _is_recorded(sequence, prediction) else _GROWTH
-    length = max(cheap, int(growth * prediction.matched))
+    length = max(least, int(growth * prediction.matched))
     return max(0, min(length, len(prediction.ids) - prediction.position))
 
 

@@ -153,7 +153,7 @@ class Speculator:
 
     def _room(self, runs: Runs, which: Array) -> Array:
         room = self._scheduler.room_for_guesses(runs.step, runs.chunks[which])
-        room = np.minimum(room, MAX_GUESSES - runs.depths(which))
+        np.minimum(room, MAX_GUESSES - runs.depths(which), out=room)
         for index in runs.constrained[which].nonzero()[0].tolist():
             room[index] *= _grammar(runs, which[index]).takes_guesses
         return room

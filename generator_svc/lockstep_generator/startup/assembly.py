@@ -71,9 +71,12 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         limits.end_token_ids,
         settings.max_constraint_bytes,
     )
-    return Engine(
+    engine = Engine(
         limits, scheduler, target, speculator, grammars, kernels.asynchronous, models.fingerprint
     )
+    for adapter in models.adapters:
+        engine.adapters.load(adapter)
+    return engine
 
 
 def _trial_pass(runner: TargetExecutor | DraftExecutor, rows: int, alternatives: int = 0) -> None:

@@ -56,6 +56,11 @@ def test_among_lines_that_are_alike_it_keeps_to_the_right_one():
     assert marks(lines(8), lines(9)) == [token != 9 for token in lines(9)]
 
 
+def test_an_edit_that_repeats_is_expected_to_change_the_length_alike():
+    output = [*TEXT[:20], 7, *TEXT[22:40], 7, *TEXT[42:60], 7, *TEXT[62:]]
+    assert marks(TEXT, output).count(False) == 3 + 1
+
+
 def test_marks_depend_on_the_output_so_far_and_count_a_position_once():
     rng = random.Random(0)
     for _ in range(200):
@@ -101,7 +106,7 @@ def with_steps(engine, request):
     return run(engine, [request], before_step=steps.append)[0], len(steps)
 
 
-@pytest.mark.parametrize(("length", "most_steps"), [(240, 4), (239, 7)], ids=["whole", "part"])
+@pytest.mark.parametrize(("length", "most_steps"), [(240, 3), (239, 6)], ids=["whole", "part"])
 def test_a_right_answer_takes_a_few_passes_with_speculation_off(engine, plain, length, most_steps):
     answer, steps = with_steps(engine, replace(REQUEST, prediction_ids=tuple(plain.ids[:length])))
     assert answer.bits == plain.bits
