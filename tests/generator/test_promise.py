@@ -8,7 +8,7 @@ import torch
 
 from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.kernels.interface import Matrix
-from tests.support.engines import bits_of, random_ids, random_requests, run, run_one
+from tests.support.engines import bits_of, edited, random_ids, random_requests, run, run_one
 
 
 @pytest.fixture(scope="module")
@@ -41,25 +41,59 @@ def random_settings(rng, drafts):
     }
 
 
+def with_prediction(rng, request, answer):
+    """None, or its answer with any number of edits."""
+    if rng.random() < 0.6:
+        return request
+    return replace(request, prediction_ids=edited(rng, answer.ids, rng.choice([0, 1, 3, 30])))
+
+
+def disturb(rng, engine):
+    """Between steps, now and then drops the prefix cache, or every sequence's KV cache too."""
+    recompute_at = rng.sample(range(60), 2)
+
+    def before_step(step):
+        if rng.random() < 0.02:
+            engine.reset_prefix_cache()
+        if step in recompute_at:
+            engine.pause()
+            engine.weights_changed(str(rng.random()))
+            engine.resume()
+
+    return before_step
+
+
 def check_mix(workshop, drafts, alone, seed, toy, **fixed):
     """Two rounds on one engine, so that the second finds the cache warm."""
     rng = random.Random(seed)
     settings = random_settings(rng, drafts) | fixed
     engine, requests = workshop.engine(**settings), some_requests(rng, 10, toy, longest_output=42)
-    expected = [alone(request).bits for request in requests]
     requests = [
-        replace(it, priority=rng.choice([0, 0, -1, 5]), request_id=rng.choice("aab"))
-        for it in requests
+        replace(it, prompt_logprobs_temperature=rng.choice([1.0, 1.0, 0.6])) for it in requests
     ]
-    answers = []
+    expected, disturbed = list(map(alone, requests)), seed % 3 == 0
+    requests = [
+        replace(
+            with_prediction(rng, request, answer),
+            priority=rng.choice([0, 0, -1, 5]),
+            request_id=rng.choice("aab"),
+            follow_updates=disturbed,
+        )
+        for request, answer in zip(requests, expected, strict=True)
+    ]
+    answers, marks = [], {}
     for _ in range(2):
         order = rng.sample(range(len(requests)), len(requests))
         arrivals = [rng.choice([0, 0, rng.randrange(30)]) for _ in order]
-        answers += run(engine, [requests[index] for index in order], arrivals)
+        before_step = disturb(rng, engine) if disturbed else lambda _step: None
+        answers += run(engine, [requests[index] for index in order], arrivals, before_step)
         for index, answer in zip(order, answers[-len(order) :], strict=True):
-            assert answer.bits == expected[index], f"the bits differ: seed {seed}, {settings}"
+            assert answer.bits == expected[index].bits, f"the bits differ: seed {seed}, {settings}"
+            assert marks.setdefault(index, answer.predicted) == answer.predicted
     sequences = [answer.sequence for answer in answers]
     return {
+        "predicted": sum(t.predicted and t.drafted for it in answers for t in it.tokens),
+        "recomputed": sum(len(answer.changes) for answer in answers),
         "preemptions": engine.scheduler.preemptions,
         "cached": sum(sequence.cached_tokens for sequence in sequences),
         "kept": sum(sequence.kept_guesses for sequence in sequences),
@@ -85,9 +119,9 @@ def test_the_mixes_notice_a_sum_whose_order_follows_the_batch(workshop, drafts, 
     request = Request(random_ids(random.Random(0), 3), max_tokens=2 if toy else 5)
     linear, sound = backend.linear, run_one(workshop.engine(**wide), request)
 
-    def split_k(self, x, matrix: Matrix, out, *, add=False):
+    def split_k(self, x, matrix: Matrix, out, *, add=False, lora=None):
         if not add or len(x) > 4:
-            return linear(self, x, matrix, out, add=add)
+            return linear(self, x, matrix, out, add=add, lora=lora)
         for half in (0, 1):
             masked = self.new_activations(*x.shape, x.dtype).copy_(x)
             masked[:, half::2] = 0
@@ -120,6 +154,23 @@ def test_scoring_generated_ids_gives_the_logprobs_they_were_generated_with(works
         )
 
 
+def test_scoring_at_a_temperature_gives_a_rollouts_processed_logprobs(workshop, drafts, toy):
+    """The scorer's own sampling settings do not count, nor scores cached at other temperatures."""
+    generator = workshop.engine(draft=drafts["good"], speculate=2)
+    scorer, prompt = workshop.engine(max_num_batched_tokens=23), random_ids(random.Random(0), 14)
+    other = Sampling(temperature=0.2, top_k=2, repetition_penalty=2, logit_bias={5: 9.0})
+    for temperature in (0.7,) if toy else (0.7, 0.0, 1e-3, 1.3, 100.0):
+        request = Request(prompt, Sampling(1, temperature), max_tokens=4 if toy else 40, logprobs=3)
+        processed, raw = run(generator, [replace(request, processed_logprobs=True), request])
+        scoring = Request((*prompt, *raw.ids), other, max_tokens=1, prompt_logprobs=3)
+        heated = replace(scoring, prompt_logprobs_temperature=temperature)
+        answers = run(scorer, [heated, scoring, heated]) + run(scorer, [scoring, heated])
+        for answer in answers:
+            rollout = raw if answer.sequence.request is scoring else processed
+            assert bits_of(answer.prompt_tokens[len(prompt) - 1 :]) == bits_of(rollout.tokens)
+            assert bits_of(answer.tokens) == bits_of(answers[0].tokens)
+
+
 @pytest.mark.parametrize("depth", range(1, 9))
 def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alone, depth, toy):
     """Sampled, penalised, warm, preempted and resumed: a fault in its cache shows only here."""
@@ -140,12 +191,14 @@ def test_the_target_as_its_own_draft_has_every_guess_kept(workshop, drafts, alon
 
 def test_a_resumed_request_gives_the_rest_of_its_answer(workshop, drafts, alone, toy):
     rng, engine = random.Random(0), workshop.engine(draft=drafts["good"], speculate=3)
-    for request in some_requests(rng, 60, toy):
+    for plain in some_requests(rng, 60, toy):
+        request = plain if toy else with_prediction(rng, plain, alone(plain))
         scores, tokens, reason = (whole := alone(request)).bits
         cut = rng.randint(0, len(scores) + len(tokens))
         rows, count = min(cut, len(scores)), max(0, cut - len(scores))
         rest = replace(request, resumed_ids=tuple(whole.ids[:count]), resumed_prompt_rows=rows)
-        assert run_one(engine, rest).bits == (scores[rows:], tokens[count:], reason)
+        assert (answer := run_one(engine, rest)).bits == (scores[rows:], tokens[count:], reason)
+        assert answer.predicted == whole.predicted[count:]
 
 
 def test_seed_sample_index_and_prompt_each_give_other_noise(workshop, toy):
