@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import grpc
 
@@ -108,13 +108,13 @@ class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
         while True:
             try:
                 async with asyncio.timeout(limit):
-                    message: pb.UpdateRequest = await context.read()
+                    message = await context.read()
             except TimeoutError:
                 silent = "The sender of the update was silent"
                 raise DeadlineError(over_limit(silent, "max_unread_seconds", limit)) from None
             step = "the end of the call" if message is grpc.aio.EOF else message.WhichOneof("step")
             if step in steps:
-                return message
+                return cast(pb.UpdateRequest, message)
             if step:
                 raise InvalidRequestError(f"The update needs {' or '.join(steps)}, and got {step}.")
 
