@@ -40,6 +40,7 @@ def create_app(client: AsyncClient, settings: Settings) -> ASGIApp:
         ("/v1/completions", routes.completions, CompletionBody),
         ("/v1/chat/completions", routes.chat_completions, ChatBody),
         ("/v1/responses", routes.responses, ResponsesBody),
+        ("/v1/responses/input_tokens", routes.input_tokens, ResponsesBody),
         ("/v1/messages", routes.messages, MessagesBody),
         ("/v1/messages/count_tokens", routes.count_tokens, CountTokensBody),
         ("/tokenize", routes.tokenize, TokenizeBody),

@@ -4,6 +4,7 @@ import asyncio
 import reprlib
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 import orjson
@@ -18,12 +19,14 @@ from lockstep.settings import Settings
 from lockstep_gateway import apis
 from lockstep_gateway.body import BodyReader, RawBody
 from lockstep_gateway.dialects.messages.request import CountTokensBody, messages_job
+from lockstep_gateway.dialects.responses.request import ResponsesBody, responses_job
 from lockstep_gateway.generation import Generation
 from lockstep_gateway.metrics import Metrics
+from lockstep_gateway.replies import Asked
 from lockstep_gateway.schemas import DetokenizeBody, TokenizeBody
 from lockstep_gateway.sending import WhileConnected, json_response, send_json
 from lockstep_gateway.served_model import ServedModel
-from lockstep_gateway.translation import highest_id, tokenize_prompt
+from lockstep_gateway.translation import Job, highest_id, tokenize_prompt
 
 _HEALTH_SECONDS = 5
 
@@ -49,13 +52,20 @@ class Routes:
         """Answer a conversation, in the shapes of OpenAI's Responses API."""
         return await self._generation.respond(request, apis.RESPONSES)
 
+    async def input_tokens(self, request: Request) -> Response:
+        """Count the tokens in the prompt that /v1/responses would make."""
+        head = {"object": "response.input_tokens"}
+        count = partial(self._count, ResponsesBody, responses_job, head)
+        return await self._while_connected(request, count)
+
     async def messages(self, request: Request) -> Response:
         """Answer a conversation, in the shapes of Anthropic's Messages API."""
         return await self._generation.respond(request, apis.MESSAGES)
 
     async def count_tokens(self, request: Request) -> Response:
         """Count the tokens in the prompt that /v1/messages would make."""
-        return await self._while_connected(request, self._count_tokens)
+        count = partial(self._count, CountTokensBody, messages_job, {})
+        return await self._while_connected(request, count)
 
     async def models(self) -> Response:
         """List the model that is served, and its LoRA adapters."""
@@ -126,14 +136,20 @@ class Routes:
             "token_strs": encoding.token_names if body.return_token_strs else None,
         }
 
-    async def _count_tokens(self, raw: RawBody) -> dict[str, Any]:
-        body, job = await self._bodies.read(raw, CountTokensBody, messages_job)
+    async def _count(
+        self,
+        schema: type[Asked],
+        translate: Callable[[Asked, Settings], Job],
+        head: dict[str, Any],
+        raw: RawBody,
+    ) -> dict[str, Any]:
+        body, job = await self._bodies.read(raw, schema, translate)
         await self._model.info(body.model)
         (chat,) = job.prompts
         assert isinstance(chat, Chat)
         with renaming(job.sent_as):
             encoding = await self._client.encode(chat, add_special_tokens=body.add_special_tokens)
-        return {"input_tokens": len(encoding.ids)}
+        return head | {"input_tokens": len(encoding.ids)}
 
     async def _detokenize(self, raw: RawBody) -> dict[str, Any]:
         body, highest = await self._bodies.read(raw, DetokenizeBody, highest_id)

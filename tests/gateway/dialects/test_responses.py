@@ -62,6 +62,8 @@ def test_a_tool_round_trip_has_the_ids_of_chat(official, gateway, say, how):
         assert response.token_ids == chat["choices"][0]["token_ids"]
         assert (response.seed, response.system_fingerprint) == (7, chat["system_fingerprint"])
         assert response.usage.total_tokens == chat["usage"]["total_tokens"]
+        counted = official.responses.input_tokens.count(input=items, **fields)
+        assert counted.input_tokens == len(response.prompt_token_ids)
         items.extend(response.output)
         messages.append(chat["choices"][0]["message"])
         return response
