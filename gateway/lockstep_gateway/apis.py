@@ -41,6 +41,8 @@ class Api(Generic[Asked]):
     id_prefix: str
     writer: Callable[[Asked, str, str, AsyncStream], Writer]
     """Takes the body, the reply's id, the model's name and the open stream."""
+    max_tokens_may_pass_context: bool = False
+    """Whether a limit that the context has no room for lets the answer fill it, or is refused."""
 
 
 COMPLETIONS = Api(
@@ -51,4 +53,7 @@ COMPLETIONS = Api(
 )
 CHAT = Api(ChatBody, chat_job, f"{ChatReply.id_prefix}-", partial(ReplyWriter, ChatReply))
 RESPONSES = Api(ResponsesBody, responses_job, "resp_", ResponsesWriter)
-MESSAGES = Api[MessagesBody](MessagesBody, messages_job, "msg_", MessagesWriter)
+# Its max_tokens is required, so clients send defaults that are larger than many contexts.
+MESSAGES = Api[MessagesBody](
+    MessagesBody, messages_job, "msg_", MessagesWriter, max_tokens_may_pass_context=True
+)

@@ -76,6 +76,10 @@ def in_anthropic_shape(status: int, body: dict[str, Any]) -> dict[str, Any]:
     return {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
 
+def is_over_context(error: LockstepError) -> bool:
+    return error.message.startswith("This model's maximum context length is")
+
+
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     """The status and the body that report an error."""
     if not isinstance(error, LockstepError):
@@ -85,7 +89,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
             "The server is shutting down, and this request outlasted --drain-seconds."
         )
     status, kind, code = next(row[1:] for row in _KINDS if isinstance(error, row[0]))
-    if status == 400 and error.message.startswith("This model's maximum context length is"):
+    if status == 400 and is_over_context(error):
         code = "context_length_exceeded"
     return status, _body(error.message, kind, error.param, code)
 

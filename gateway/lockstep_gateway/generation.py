@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
 from fastapi import Request, Response
@@ -12,12 +12,12 @@ from starlette.types import Send
 from lockstep.client import AsyncClient, AsyncStream, Info
 from lockstep.client._requests.checks import renaming
 from lockstep.client._tasks import off_loop_if
-from lockstep.errors import LockstepError
+from lockstep.errors import InvalidRequestError, LockstepError
 from lockstep.settings import Settings
 from lockstep_gateway.apis import Api, Writer
 from lockstep_gateway.body import BodyReader, RawBody
 from lockstep_gateway.dialects.body import DialectBody
-from lockstep_gateway.errors import describe
+from lockstep_gateway.errors import describe, is_over_context
 from lockstep_gateway.metrics import Metrics
 from lockstep_gateway.replies import Asked
 from lockstep_gateway.reply_size import ReplySize
@@ -53,7 +53,7 @@ class Generation:
             context = (await self._client.info()).max_model_len if raw.is_large else None
             body, job = await self._bodies.read(raw, api.schema, api.translate, context)
             job.options["request_id"] = entry.reply_id
-            async with self._streaming(raw, body, job) as (stream, size):
+            async with self._streaming(api, raw, body, job) as (stream, size):
                 model = job.options["adapter"] or self._model.name(stream.info)
                 writer = api.writer(body, entry.reply_id, model, stream)
                 if body.stream:
@@ -83,17 +83,30 @@ class Generation:
 
     @asynccontextmanager
     async def _streaming(
-        self, raw: RawBody, body: GenerationBody, job: Job
+        self, api: Api[Asked], raw: RawBody, body: Asked, job: Job
     ) -> AsyncIterator[tuple[AsyncStream, ReplySize]]:
         info = await self._model.info(body.model)
         job.options["adapter"] = self._model.adapter(info, body.model)
-        size = self._reply_size(body, job, info)
-        make_stream = partial(
-            self._client.stream, job.prompts, info=info, check_prompt=size.add_prompt, **job.options
-        )
-        with renaming(job.sent_as):
+
+        async def open_stream(stack: AsyncExitStack) -> tuple[AsyncStream, ReplySize]:
+            size = self._reply_size(body, job, info)
+            make_stream = partial(self._client.stream, job.prompts, info=info, **job.options)
             # Making it checks the options, of which some are lists.
-            async with await off_loop_if(raw.is_large, make_stream) as stream:
+            stream = await off_loop_if(
+                raw.is_large, partial(make_stream, check_prompt=size.add_prompt)
+            )
+            return await stack.enter_async_context(stream), size
+
+        with renaming(job.sent_as):
+            async with AsyncExitStack() as stack:
+                try:
+                    stream, size = await open_stream(stack)
+                except InvalidRequestError as error:
+                    no_room = error.param == "max_tokens" and is_over_context(error)
+                    if not (no_room and api.max_tokens_may_pass_context):
+                        raise
+                    job.options["max_tokens"] = None
+                    stream, size = await open_stream(stack)
                 try:
                     yield stream, size
                 finally:

@@ -21,7 +21,7 @@ from tests.support.dialects import (
     events_of,
     without_id,
 )
-from tests.support.scripted import MODEL
+from tests.support.scripted import MAX_MODEL_LEN, MODEL
 from tests.support.scripted_gateway import CHAT, HI, gateway_over
 from tests.support.scripted_stack import byte_ids
 from tests.support.tool_models import ANYTHING, OSLO, TOOLS, TWO_CALLS, WEATHER
@@ -218,6 +218,16 @@ def test_arguments_that_are_not_json_are_kept_and_can_be_sent_back(official, gat
     ]
     assert "INVALID_JSON" not in (prompt := gateway.reply("/detokenize", tokens=ids)["prompt"])
     assert "oops" in prompt
+
+
+def test_max_tokens_may_pass_the_context_but_the_prompt_may_not(gateway, generator):
+    generator.says = byte_ids("a")
+    body = {"messages": [{"role": "user", "content": "a" * 8100}], "max_tokens": 1000}
+    reply = gateway.reply(MESSAGES, **body)
+    assert reply["stop_reason"] == "model_context_window_exceeded"
+    assert reply["usage"]["input_tokens"] + reply["usage"]["output_tokens"] == MAX_MODEL_LEN
+    too_long = gateway.post(MESSAGES, body | {"system": "a" * 100})
+    assert "maximum context length" in error_of(too_long)
 
 
 def test_an_input_keeps_its_digits(official, say):

@@ -266,6 +266,10 @@ def test_the_reply_repeats_numbers_of_any_size(gateway, say):
             {"input": [{"type": "reasoning", "encrypted_content": "a"}]},
             "input[0].encrypted_content",
         ),
+        (
+            {"input": [{"role": "assistant", "content": "", "tool_calls": [CALL]}]},
+            "input[0].tool_calls",
+        ),
         ({"input": [*HI, CALL, CALL | {"name": "a b"}]}, "input[2].name"),
         ({"input": [*HI, CALL | {"call_id": None}]}, "input[1].call_id"),
         ({"max_output_tokens": -1}, "max_output_tokens"),

@@ -11,6 +11,7 @@ from tests.support.dialects import (
     events_of,
     without_id,
 )
+from tests.support.scripted import MODEL
 from tests.support.scripted_gateway import CHAT, HI, gateway_over
 from tests.support.tool_models import TWO_CALLS
 
@@ -58,6 +59,34 @@ def test_extensions_work_as_in_chat(gateway, generator, path):
 @pytest.mark.parametrize("fields", [{"n": 2}, {"prompt_logprobs": 0}, {"guided_json": {"a": 1}}])
 def test_what_a_reply_has_no_place_for_is_refused(gateway, path, fields):
     assert refusal(gateway, path, **fields).startswith(*fields)
+
+
+@each_dialect
+def test_the_models_name_picks_an_adapter(gateway, generator, say, path):
+    say("a")
+    generator.adapters = {"poet": "adapter-1"}
+    base, poet = (gateway.reply(path, **BASES[path], model=it) for it in (MODEL, "poet"))
+    assert [it.adapter for it in generator.requests] == ["", "poet"]
+    assert poet["model"] == "poet"
+    assert poet["system_fingerprint"] != base["system_fingerprint"]
+    cards = gateway.http.get("/v1/models").json()["data"]
+    assert [(it["id"], it["parent"]) for it in cards] == [(MODEL, None), ("poet", MODEL)]
+    assert gateway.http.get("/v1/models/poet").json() == cards[1]
+
+
+@pytest.mark.parametrize("tokens", [0, 2])
+def test_an_aborted_answer_does_not_pass_for_a_whole_one(gateway, generator, tokens):
+    generator.says, generator.aborts_after = [100], tokens
+    last = events_of(gateway, RESPONSES, **BASES[RESPONSES])[-1]
+    assert (last["type"], last["response"]["finish_reason"]) == ("response.incomplete", "abort")
+    message = gateway.reply(MESSAGES, **BASES[MESSAGES])
+    assert (message["stop_reason"], message["content"][0]["text"]) == ("pause_turn", "a" * tokens)
+
+
+@each_dialect
+def test_no_tokens_at_all(gateway, path):
+    reply = gateway.reply(path, **BASES[path] | {"max_tokens": 0}, logprobs=True)
+    assert (reply["finish_reason"], reply["usage"]["output_tokens"]) == ("length", 0)
 
 
 @each_dialect

@@ -87,6 +87,8 @@ class MessagesWriter(DialectWriter[MessagesBody]):
         assert choice.finish_reason is not None
         if choice.finish_reason == "stop" and isinstance(choice.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_reason}
+        if choice.finish_reason == "length" and len(self._answer.token_ids) < self._body.max_tokens:
+            return {"stop_reason": "model_context_window_exceeded", "stop_sequence": None}
         return {"stop_reason": _STOP_REASONS[choice.finish_reason], "stop_sequence": None}
 
     def _usage(self) -> Json:

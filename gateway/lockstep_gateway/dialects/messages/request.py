@@ -44,6 +44,9 @@ _IN_TOOL = MappingProxyType(
         "input_examples": Unsupported("Put them in the description.", ([],)),
     }
 )
+_IN_MESSAGE = MappingProxyType(
+    {"tool_calls": Unsupported("Send each call as a tool_use block.", ([],))}
+)
 _IN_RESULT = MappingProxyType(
     {"status": Unsupported("Send a result once it is final.", ("completed", "failed"))}
 )
@@ -140,8 +143,7 @@ def messages_job(body: CountTokensBody, settings: Settings) -> Job:
 def _add_message(chat: ChatBuilder, param: str, message: Json) -> None:
     """Consecutive messages of one role are one turn, as they are for Anthropic."""
     role = one_of(f"{param}.role", message.get("role"), tuple(_BLOCKS))
-    advice = "Send calls as tool_use blocks."
-    refuse(message, {"tool_calls": Unsupported(advice, ([],))}, param)
+    refuse(message, _IN_MESSAGE, param)
     for path, block in _blocks(f"{param}.content", message.get("content")):
         advice = f"Only those are supported in a message of the role {role!r}."
         match one_of(f"{path}.type", block.get("type"), _BLOCKS[role], advice):

@@ -53,6 +53,9 @@ _IN_TOOL = MappingProxyType(
         "output_schema": Unsupported("Describe the output in the description.", ({},)),
     }
 )
+_IN_MESSAGE = MappingProxyType(
+    {"tool_calls": Unsupported("Send each call as a function_call item.", ([],))}
+)
 _IN_CALL = MappingProxyType({"namespace": Unsupported("Give each tool its own name.", ("",))})
 _IN_CACHE_OPTIONS = MappingProxyType(
     {"prewarm": Unsupported("Set max_output_tokens to 0 instead.", (False,))}
@@ -165,6 +168,7 @@ def _add_input(chat: ChatBuilder, given: object) -> None:
 
 def _add_message(chat: ChatBuilder, param: str, item: Json) -> None:
     role = one_of(f"{param}.role", item.get("role"), _ROLES)
+    refuse(item, _IN_MESSAGE, param)
     # An assistant's text is in one turn with the reasoning and the calls that are beside it.
     turn = chat.current(role) if role == "assistant" else chat.begin(role)
     if turn.texts:
