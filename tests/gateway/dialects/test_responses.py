@@ -83,6 +83,18 @@ def test_a_tool_round_trip_has_the_ids_of_chat(official, gateway, say, how):
     assert len(set(ids)) == len(ids) == 5
 
 
+def test_reasoning_can_come_back_as_its_encrypted_content_alone(official, generator, say):
+    say("<think>Hm, é.</think>a")
+    thought, message = ask(official, "streamed", input="Hi", include=["reasoning.encrypted_content"]).output
+    bare = {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content}
+    for item in (thought, bare, bare | {"encrypted_content": None}):
+        ask(official, "plain", input=[*HI, item, message, *HI])
+    whole, encoded, without = (it.prompt_ids for it in generator.requests[1:])
+    assert whole == encoded != without
+    with pytest.raises(openai.BadRequestError, match="not written by Lockstep"):
+        ask(official, "plain", input=[bare | {"encrypted_content": "lockstep:é"}])
+
+
 def test_parse(official, generator, say):
     say(OSLO)
     parsed = official.responses.parse(model=MODEL, input="Hi", text_format=Place)

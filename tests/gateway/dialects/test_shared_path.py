@@ -84,6 +84,17 @@ def test_an_aborted_answer_does_not_pass_for_a_whole_one(gateway, generator, tok
 
 
 @each_dialect
+def test_a_change_of_weights_is_reported(gateway, generator, say, path):
+    say("abcd")
+    generator.updates_after = {2: "weights-2"}
+    reply = gateway.reply(path, **BASES[path])
+    generator.updates_after = {}
+    after = gateway.reply(path, **BASES[path])["system_fingerprint"]
+    assert reply["fingerprints"] == [{"first_token": 2, "system_fingerprint": after}]
+    assert reply["system_fingerprint"] != after
+
+
+@each_dialect
 def test_no_tokens_at_all(gateway, path):
     reply = gateway.reply(path, **BASES[path] | {"max_tokens": 0}, logprobs=True)
     assert (reply["finish_reason"], reply["usage"]["output_tokens"]) == ("length", 0)

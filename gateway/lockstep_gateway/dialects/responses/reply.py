@@ -7,6 +7,7 @@ from types import MappingProxyType
 from lockstep.client import AsyncStream
 from lockstep_gateway.dialects.answer import Block
 from lockstep_gateway.dialects.fields import Json
+from lockstep_gateway.dialects.responses import encrypted_content
 from lockstep_gateway.dialects.responses.request import ResponsesBody
 from lockstep_gateway.dialects.writer import DialectWriter
 from lockstep_gateway.errors import describe
@@ -130,6 +131,8 @@ class ResponsesWriter(DialectWriter[ResponsesBody]):
             call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
             return {"type": "function_call", **item, **call}
         if block.kind == "reasoning":
+            if block.pieces and "reasoning.encrypted_content" in self._body.include:
+                item["encrypted_content"] = encrypted_content.encoded(block.text)
             return {"type": "reasoning", **item, "summary": [], "content": [self._part(block)]}
         return {"type": "message", **item, "role": "assistant", "content": [self._part(block)]}
 

@@ -23,6 +23,7 @@ from lockstep_gateway.dialects.fields import (
     refuse,
     required_text,
 )
+from lockstep_gateway.dialects.responses import encrypted_content
 from lockstep_gateway.schemas import Integer, Items
 from lockstep_gateway.translation import Job
 
@@ -95,7 +96,7 @@ class ResponsesBody(DialectBody):
     reasoning: dict[str, Any] = Field(default_factory=dict)
     """An `effort` of `none` gives the template `enable_thinking: false`."""
     include: Items[str] = Field(default_factory=list)
-    """`message.output_text.logprobs` asks for logprobs. Any other has nothing to add."""
+    """`message.output_text.logprobs` and `reasoning.encrypted_content`. Others add nothing."""
     prompt_cache_options: dict[str, Any] = Field(default_factory=dict)
     metadata: dict[str, Any] = Field(default_factory=dict)
     """It comes back in the reply."""
@@ -178,10 +179,11 @@ def _add_message(chat: ChatBuilder, param: str, item: Json) -> None:
 
 def _add_reasoning(chat: ChatBuilder, param: str, item: Json) -> None:
     text = joined_text(f"{param}.content", item.get("content", ""), ("reasoning_text",))
+    if not text and item.get("encrypted_content"):
+        content = required_text(param, item, "encrypted_content")
+        text = encrypted_content.decoded(f"{param}.encrypted_content", content)
     text = text or joined_text(f"{param}.summary", item.get("summary", ""), ("summary_text",))
     if not text:
-        advice = "Only the server that wrote it can read it: send the reasoning's content."
-        refuse(item, {"encrypted_content": Unsupported(advice, ("",))}, param)
         return
     turn = chat.current("assistant")
     if turn.texts and not turn.calls:  # Calls stay in one turn, just before their results.
