@@ -85,7 +85,9 @@ def test_a_tool_round_trip_has_the_ids_of_chat(official, gateway, say, how):
 
 def test_reasoning_can_come_back_as_its_encrypted_content_alone(official, generator, say):
     say("<think>Hm, é.</think>a")
-    thought, message = ask(official, "streamed", input="Hi", include=["reasoning.encrypted_content"]).output
+    thought, message = ask(
+        official, "streamed", input="Hi", include=["reasoning.encrypted_content"]
+    ).output
     bare = {"type": "reasoning", "summary": [], "encrypted_content": thought.encrypted_content}
     for item in (thought, bare, bare | {"encrypted_content": None}):
         ask(official, "plain", input=[*HI, item, message, *HI])

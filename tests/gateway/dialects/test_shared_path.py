@@ -25,7 +25,8 @@ def refusal(gateway, path, **fields):
 
 
 @each_dialect
-def test_extensions_work_as_in_chat(gateway, generator, path):
+def test_extensions_work_as_in_chat(gateway, generator, say, path):
+    say("More than nine tokens.")
     fields = {
         "max_tokens": 9,
         "min_p": 0.1,
