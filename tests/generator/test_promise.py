@@ -6,9 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from lockstep_generator.data.request import Request, Sampling
+from lockstep_generator.data.request import Constraint, Request, Sampling
 from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.models.formats.safetensors import SafetensorsCheckpoint
+from tests.support.adapters import write_adapter
 from tests.support.engines import bits_of, edited, random_ids, random_requests, run, run_one
+from tests.support.models import write_model
+from tests.support.tokenizers import write_byte_level_tokenizer
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +26,17 @@ def some_requests(rng, count, toy, **sizes):
 
 
 @pytest.fixture(scope="module")
-def alone(workshop):
+def lora(tmp_path_factory, target):
+    return tuple(
+        (name, write_adapter(tmp_path_factory.mktemp(name), target, seed))
+        for seed, name in enumerate("ab")
+    )
+
+
+@pytest.fixture(scope="module")
+def alone(workshop, lora):
     """Answers a request by itself: in one chunk, on one thread, with no cache and no guesses."""
-    engine = workshop.engine(threads=1, no_prefix_cache=True)
+    engine = workshop.engine(threads=1, no_prefix_cache=True, lora=lora)
     return lambda request: run_one(engine, request)
 
 
@@ -69,7 +81,12 @@ def check_mix(workshop, drafts, alone, seed, toy, **fixed):
     settings = random_settings(rng, drafts) | fixed
     engine, requests = workshop.engine(**settings), some_requests(rng, 10, toy, longest_output=42)
     requests = [
-        replace(it, prompt_logprobs_temperature=rng.choice([1.0, 1.0, 0.6])) for it in requests
+        replace(
+            request,
+            prompt_logprobs_temperature=rng.choice([1.0, 1.0, 0.6]),
+            adapter=rng.choice(["", *dict(settings.get("lora", ()))]),
+        )
+        for request in requests
     ]
     expected, disturbed = list(map(alone, requests)), seed % 3 == 0
     requests = [
@@ -102,11 +119,14 @@ def check_mix(workshop, drafts, alone, seed, toy, **fixed):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 80, 20))
-def test_any_mix_in_any_configuration(workshop, drafts, alone, first_seed, toy):
+def test_any_mix_in_any_configuration(workshop, drafts, alone, lora, first_seed, toy):
     if toy and first_seed:
         pytest.skip("too slow on the interpreter")
     seeds = range(first_seed, first_seed + (1 if toy else 20))
-    seen = [check_mix(workshop, drafts, alone, seed, toy) for seed in seeds]
+    seen = [
+        check_mix(workshop, drafts, alone, seed, toy, lora=lora if seed % 4 == 0 else ())
+        for seed in seeds
+    ]
     for event in () if toy else seen[0]:
         assert sum(counts[event] for counts in seen) > 10, f"these mixes hardly test {event}"
 
@@ -199,6 +219,57 @@ def test_a_resumed_request_gives_the_rest_of_its_answer(workshop, drafts, alone,
         rest = replace(request, resumed_ids=tuple(whole.ids[:count]), resumed_prompt_rows=rows)
         assert (answer := run_one(engine, rest)).bits == (scores[rows:], tokens[count:], reason)
         assert answer.predicted == whole.predicted[count:]
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_each_part_of_an_answer_is_what_its_fingerprint_gives(
+    workshop, tmp_path, asynchronous, toy
+):
+    """The weights change under grammars, penalties, predictions, an adapter and scored prompts."""
+    if toy:
+        pytest.skip("too slow on the interpreter")
+    folders = [tmp_path / "old", tmp_path / "new"]
+    for seed, folder in enumerate(folders):
+        folder.mkdir()
+        write_model(folder, write_byte_level_tokenizer(folder), seed)
+    lora = (("a", write_adapter(tmp_path / "a", folders[0])),)
+    old, new = (workshop.engine(model=str(it), lora=lora, no_prefix_cache=True) for it in folders)
+    settings = {"model": str(folders[0]), "draft": str(folders[0]), "speculate": 2, "lora": lora}
+    models = workshop.models(**settings)
+    engine = workshop.engine(asynchronous, models, max_num_batched_tokens=48, **settings)
+
+    rng, words = random.Random(0), Constraint("regex", "([a-z]{4}, ){9}")
+    requests = [
+        replace(it, follow_updates=True, adapter=rng.choice(["", "a"]), request_id=str(number))
+        for number, it in enumerate(random_requests(rng, 14, longest_output=60))
+    ]
+    requests[:2] = [
+        Request((5, 6), Sampling(1, presence_penalty=1.5), constraint=words, follow_updates=True),
+        Request(random_ids(rng, 250), max_tokens=3, prompt_logprobs=2, follow_updates=True),
+    ]
+    requests = [with_prediction(rng, it, run_one(old, it)) for it in requests]
+
+    def update(step):
+        if step == 14:
+            engine.pause()
+            (longest,) = (it for it in engine.scheduler.running if it.prompt_length == 250)
+            assert 1 < longest.next_to_score < 250
+            models.target.reload(SafetensorsCheckpoint("new", folders[1]))
+            engine.weights_changed(new.fingerprint)
+            engine.resume()
+
+    answers = run(engine, requests, before_step=update)
+    for request, answer in zip(requests, answers, strict=True):
+        scores, tokens, reason = (before := run_one(old, request)).bits
+        for rows, count, fingerprint in answer.changes:
+            assert fingerprint == new.fingerprint_of(request.adapter)
+            assert rows in (0, len(scores))
+            rest = replace(request, resumed_ids=tuple(before.ids[:count]), resumed_prompt_rows=rows)
+            new_scores, new_tokens, reason = run_one(new, rest).bits
+            scores, tokens = scores[:rows] + new_scores, tokens[:count] + new_tokens
+        assert answer.bits == (scores, tokens, reason)
+    assert answers[0].changes[0][1] > 0
+    assert answers[1].changes[0][:2] == (0, 0)
 
 
 def test_seed_sample_index_and_prompt_each_give_other_noise(workshop, toy):

@@ -21,9 +21,9 @@ class Workshop:
         settings = Settings(**self._defaults | settings)
         return load_models(settings, self._kernels[settings.threads])
 
-    def engine(self, asynchronous=False, **settings):
+    def engine(self, asynchronous=False, models=None, **settings):
         """An `asynchronous` one treats any backend as it does a GPU."""
-        models = self.models(**settings)
+        models = models or self.models(**settings)
         kernels = models.target.kernels
         with mock.patch.object(kernels, "asynchronous", asynchronous or kernels.asynchronous):
             return build_engine(models, Settings(**self._defaults | settings))
