@@ -7,6 +7,7 @@ import torch
 
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.interface import Rows
+from lockstep_generator.kernels.lora import LoraLimits
 from lockstep_generator.models.config import read_config
 from lockstep_generator.startup.self_test import _TRIALS, self_test
 from lockstep_generator.startup.self_test.attention import suffix_trial
@@ -172,6 +173,51 @@ def test_a_sampler_that_takes_a_padding_row_is_refused(check, kernels, monkeypat
     monkeypatch.setattr(kernels, "capture", lambda run: run)
     with pytest.raises(StartupError, match=r"The sample kernel .* writes to a padding row\.$"):
         check()
+
+
+@pytest.fixture
+def check_lora(kernels, target, monkeypatch):
+    monkeypatch.setattr(kernels, "graph_sizes", kernels.graph_sizes[:3])  # Spares the interpreter.
+    config = read_config("target", Path(target))
+
+    def check(kernel):
+        try_only(monkeypatch, kernel)
+        return self_test(kernels, config, torch.bfloat16, (), LoraLimits(1, 8))
+
+    return check
+
+
+@pytest.mark.parametrize("kernel", ["lora", "embed_lora"])
+def test_sound_lora_kernels_pass(check_lora, kernel):
+    assert check_lora(kernel) is None
+
+
+def test_a_matmul_that_drops_its_adapters_is_refused(check_lora, kernels, monkeypatch):
+    sound = kernels.linear
+    monkeypatch.setattr(kernels, "linear", lambda *given, add, lora=None: sound(*given, add=add))
+    with pytest.raises(StartupError, match=r"The lora kernel .* disagrees with torch\.$"):
+        check_lora("lora")
+
+
+def test_a_matmul_whose_adapters_disturb_the_base_model_is_refused(
+    check_lora, kernels, monkeypatch
+):
+    sound = kernels.linear
+
+    def faulty(x, matrix, out, add, lora=None):
+        sound(x, matrix, out, add=add, lora=lora)
+        out *= 1 + 2**-23 * bool(lora)
+
+    monkeypatch.setattr(kernels, "linear", faulty)
+    monkeypatch.setattr(kernels, "capture", lambda run: run)
+    with pytest.raises(StartupError, match=r"The lora kernel .* a row that has no adapter\.$"):
+        check_lora("lora")
+
+
+def test_an_embedding_that_drops_its_adapters_is_refused(check_lora, kernels, monkeypatch):
+    monkeypatch.setattr(kernels, "embed_lora", lambda *_: None)
+    with pytest.raises(StartupError, match=r"The embed_lora kernel .* disagrees with torch\.$"):
+        check_lora("embed_lora")
 
 
 def test_a_graph_that_does_nothing_is_refused(check, kernels, monkeypatch):

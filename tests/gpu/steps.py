@@ -14,6 +14,7 @@ REHEARSAL_SLOWDOWN = 10  # The interpreter gets this many times as long.
 SUITES = (
     "tests/generator/kernels/test_invariance.py",
     "tests/generator/kernels/test_reference.py",
+    "tests/generator/kernels/test_lora.py",
     "tests/generator/kernels/test_masks.py",
     "tests/generator/kernels/test_packing.py",
     "tests/generator/kernels/test_quantized.py",

@@ -11,6 +11,7 @@ from benchmarks.shapes import SHAPES
 from lockstep.settings import Settings
 from lockstep_generator.data.request import Request, Sampling
 from lockstep_generator.data.slots import pages_for
+from lockstep_generator.kernels.lora import LoraLimits
 from lockstep_generator.models.decoder import Decoder
 from lockstep_generator.startup.assembly import build_engine
 from lockstep_generator.startup.capacity import Capacity
@@ -132,4 +133,4 @@ def test_so_does_every_launch_of_a_quantized_matmul(rig, form):
 
 @pytest.mark.parametrize("model", SCALE.models)
 def test_the_self_test_passes(rig, model):
-    assert self_test(rig.kernels, SHAPES[model], rig.dtype) is None
+    assert self_test(rig.kernels, SHAPES[model], rig.dtype, (), LoraLimits(1, 16)) is None

@@ -12,7 +12,7 @@ EVERYTHING = (*LINEAR, "embed_tokens", "lm_head")
 
 
 def random_adapter(model, seed=0, rank=4, targets=LINEAR, **options):
-    """The config and the tensors, for the folder of a model that names its modules as Llama does."""
+    """The config and the tensors, for the folder of a model whose modules have Llama's names."""
     config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank}
     generator, tensors = torch.Generator().manual_seed(seed), {}
     for key, weight in sorted(load_file(Path(model) / "model.safetensors").items()):

@@ -85,7 +85,7 @@ Source = TypeVar("Source", bound=WeightSource)
 
 
 def are_alike(parts: Sequence[WeightSource]) -> bool:
-    """Whether they can be stacked, or be a gate and its partner."""
+    """Whether they can be stacked, or be a gate and its up projection."""
     orders = [it.order for it in parts if isinstance(it, Grouped) and it.order is not None]
     forms = {(part.encoding, part.values.dtype) for part in parts}
     return len(forms) == 1 and all(torch.equal(orders[0], order) for order in orders)

@@ -168,3 +168,17 @@ def test_quantized_weights_are_loaded_ahead_and_multiplied_alike_in_every_tile(
         assert not kernel["races"], kernel
         assert kernel["products"] == [PRODUCTS[capability]], kernel
     assert len({tuple(kernel["k_widths"]) for kernel in variants}) == 1
+
+
+def test_loras_kernels_fit_and_leave_the_matmuls_own_products_as_they_are(pytestconfig):
+    reports = compile_all(pytestconfig.rootpath, "dry_lora", [(it,) for it in PRODUCTS])
+    for report, product in zip(reports, PRODUCTS.values(), strict=True):
+        assert_fit(report)
+        kernels = report["kernels"]
+        assert {it["name"] for it in kernels} == {"shrink", "linear", "pick", "embed_lora"}
+        assert all(it["prefetches"] for it in kernels if it["name"] == "shrink")
+        for kernel in (it for it in kernels if it["name"] == "linear"):
+            assert kernel["products"] == [product], kernel
+            assert set(kernel["plain"]["k_widths"]) <= set(kernel["k_widths"]), kernel
+            assert kernel["in_flight"] >= 2, kernel
+            assert kernel["spilled"] <= 8, kernel

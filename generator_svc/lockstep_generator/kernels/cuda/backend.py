@@ -41,7 +41,7 @@ from lockstep_generator.kernels.sources import WeightSource
 
 _NUMERICS_VERSION = 2
 _SCRATCH_BYTES = 136 * 2**20  # Enough to sample 128 rows of 2¹⁷ ids at a time.
-_SLICE = 4096  # Of a row of logits, the ids that one program takes. Moves the bits of `score`.
+_SLICE = 4096  # Of a row of logits, what one program takes. Changes the numerics of `score`.
 _NO_WINDOW = 2**30
 
 

@@ -114,7 +114,7 @@ def linear(
     x_stride: Scalar,
     rows: Scalar,
     inputs: Scalar,
-    weights: Pointer,  # With a gate, each gate's row is followed by its partner's.
+    weights: Pointer,  # With a gate, its rows alternate with the up projection's.
     weights_stride: Scalar,  # If they are quantized, their height.
     tables: Tables,  # If they are quantized, else None. So is LAYOUT.
     parts: Scalar,

@@ -14,7 +14,7 @@ from torch import Tensor
 from lockstep_generator.kernels.cuda.language import Block, Pointer, Scalar
 from lockstep_generator.kernels.cuda.scratch import Scratch
 
-# Chunk i of a sequence's keys belongs to split i mod SPLITS. Both constants move bits.
+# Chunk i of a sequence's keys belongs to split i mod SPLITS. Both constants change the numerics.
 CHUNK, SPLITS = tl.constexpr(256), tl.constexpr(16)
 WHOLE = tl.constexpr(-1)  # In place of a work item's split.
 

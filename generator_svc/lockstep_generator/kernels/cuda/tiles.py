@@ -1,4 +1,4 @@
-"""How matmul and attention are cut up. The model's shape alone decides all that can move a bit."""
+"""Tile sizes for matmul and attention. Those that change a result depend only on the model."""
 
 from typing import NamedTuple
 
@@ -39,7 +39,7 @@ class Operands(NamedTuple):
 
 class AttentionTile(NamedTuple):
     queries: int
-    keys: int  # Moves bits.
+    keys: int  # Changes the numerics.
     stages: int  # About half of them go to reading the page table ahead.
 
 
@@ -103,7 +103,8 @@ def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool 
     # chip. So give up stages if that lets all the programs be resident at once.
     programs = operands.outputs // tile.outputs * (parts_of(operands) if tile.spread else 1)
     share = (shared_memory + _RESERVED_BYTES) // -(-programs // ENOUGH_PROGRAMS) - _RESERVED_BYTES
-    if tile.rows <= _MOST_SHARED_ROWS and _FEWEST_STAGES <= share // stage_bytes < stages:
+    may_share = tile.rows * (1 + operands.adapted) <= _MOST_SHARED_ROWS
+    if may_share and _FEWEST_STAGES <= share // stage_bytes < stages:
         stages = share // stage_bytes
     return tile._replace(stages=stages)
 

@@ -23,7 +23,7 @@ _WITHOUT_EFFECT = {
 # The other ways to start an adapter, such as PiSSA, also change the base model's weights.
 _PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _KNOWN_AS = {"use_dora": " (DoRA)", "alora_invocation_tokens": " (activated LoRA)"}
-_MATCH_SECONDS = 1  # For one pattern on one module's name, which takes microseconds.
+_MATCH_SECONDS = 10  # Of the whole process's CPU time. A sound pattern takes microseconds.
 
 
 class LoraOptions:

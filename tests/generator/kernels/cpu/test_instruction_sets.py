@@ -6,6 +6,8 @@ import platform
 import random
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ import torch
 
 from lockstep_generator.kernels import load_kernels
 from lockstep_generator.kernels.cpu.tiles import WIDTH
+from tests.support.adapters import EVERYTHING, write_adapter
 from tests.support.engines import Workshop, random_requests, run
 from tests.support.families import write_family
 
@@ -27,6 +30,10 @@ def digest_of_answers(*models):
     kernels = {2: load_kernels("cpu", 2)}
     requests = random_requests(random.Random(0), 40, longest_prompt=150)
     answers = [it for model in models for it in run(Workshop(kernels, model).engine(), requests)]
+    with tempfile.TemporaryDirectory() as folder:
+        lora = (("a", write_adapter(folder, models[0], rank=19, targets=EVERYTHING)),)
+        engine = Workshop(kernels, models[0]).engine(lora=lora)
+    answers += run(engine, [replace(it, adapter="a") for it in requests[:8]])
     return hashlib.sha256(repr([answer.bits for answer in answers]).encode()).hexdigest()
 
 
