@@ -19,6 +19,7 @@ from lockstep_gateway.dialects.responses.request import ResponsesBody
 from lockstep_gateway.errors import error_response
 from lockstep_gateway.routes import Routes
 from lockstep_gateway.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from lockstep_gateway.weights import WeightRoutes
 
 _SCHEMA_PATH = "#/components/schemas/{model}"
 
@@ -53,6 +54,7 @@ def create_app(client: AsyncClient, settings: Settings) -> ASGIApp:
     app.add_api_route("/tokenizer_info", routes.tokenizer_info)
     app.add_api_route("/health", routes.health)
     app.add_api_route("/metrics", routes.metrics, response_class=PlainTextResponse)
+    WeightRoutes(client, settings).add_to(app)
     for path in playground.PATHS:
         app.add_route(path, playground.serve_file, include_in_schema=False)
 

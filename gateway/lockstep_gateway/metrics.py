@@ -98,6 +98,13 @@ class _Services(Collector):
             serving.add_metric([replica.service, replica.address], replica.serving)
         yield serving
 
+        meaning = "1 for a generator that is up but lacks the current weights or adapters, else 0."
+        kept_out = GaugeMetricFamily("lockstep:kept_out", meaning, labels=["address"])
+        for replica in self._status.replicas:
+            if replica.service == "generator":
+                kept_out.add_metric([replica.address], replica.kept_out != "")
+        yield kept_out
+
         meaning = "Sequences that carried on after losing a replica of this service."
         resumes = CounterMetricFamily("lockstep:resumes", meaning, labels=["service"])
         for service, count in self._status.resumes.items():

@@ -10,6 +10,7 @@ from lockstep.client._calls import many_prompts, perplexity, scoring
 from lockstep.client._replicas.services import Services
 from lockstep.client._requests import checks
 from lockstep.client._tasks import off_loop_if
+from lockstep.client._weights.methods import AsyncWeightMethods
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Completion, Encoding, Info, Score, Status
 from lockstep.client.scores import Perplexity, ScoringOptions
@@ -19,7 +20,7 @@ from lockstep.settings import Settings
 _MANY_IDS = 2**16
 
 
-class AsyncClient:
+class AsyncClient(AsyncWeightMethods):
     """Talks to tokenizers and generators, with no gateway between.
 
     Each is given as HOST:PORT, or as several. A name stands for all of its addresses. A sequence

@@ -5,6 +5,7 @@ from typing import Any, Self, TypeVar, Unpack
 
 from lockstep.client._loop_thread import LoopThread
 from lockstep.client._replicas.services import Services
+from lockstep.client._weights.methods import WeightMethods
 from lockstep.client.async_client import AsyncClient
 from lockstep.client.inputs import Chat, ConnectionOptions, Message, Options, Prompt
 from lockstep.client.results import Choice, Completion, Encoding, Info, Score, Status, Timing, Usage
@@ -75,7 +76,7 @@ class Stream:
             raise StopIteration from None
 
 
-class Client:
+class Client(WeightMethods):
     """Talks to tokenizers and generators, given as for `AsyncClient`, with no gateway between.
 
     Threads may share one client, and it works where an event loop is running, as in a notebook.

@@ -85,9 +85,10 @@ class Failover(Generic[R]):
         if not replica.hung:
             await asyncio.wait([replica.check()])
         # gRPC reports some broken connections as internal errors, as a live service does its own.
-        if not lost and replica.usable:
+        if not lost and replica.reachable:
             raise error
-        self._losses += not planned
+        refused_as_behind = replica.reachable and not replica.usable
+        self._losses += not (planned or refused_as_behind)
         if self._losses > settings.max_resumes:
             found = f"The request lost its {replica.service} {self._losses} times"
             raise UnavailableError(over_limit(found, "max_resumes", settings.max_resumes))
@@ -101,9 +102,13 @@ class Failover(Generic[R]):
             if not looked and not full:
                 looked = True
                 await pool.look_for(self.fingerprint)
-            elif pool.closed or time.monotonic() >= self._patient_until:
-                raise next(iter(full or self._refusals.values()), None) or pool.trouble()
-            else:
+            elif self._may_wait():
                 await asyncio.sleep(_PAUSE_SECONDS)
                 self._refusals.clear()
+            else:
+                raise next(iter(full or self._refusals.values()), None) or pool.trouble()
         return replica
+
+    def _may_wait(self) -> bool:
+        patient = not self._pool.closed and time.monotonic() < self._patient_until
+        return patient and self._pool.may_return(self.fingerprint)

@@ -53,13 +53,19 @@ class Pool(Generic[R]):
             if self._able(fingerprint):
                 return
 
+    def may_return(self, fingerprint: str) -> bool:
+        """Whether it is worth waiting for a replica with this fingerprint."""
+        return True
+
     def trouble(self) -> LockstepError:
         """Why `choose` found none."""
         if self.closed:
             return UnavailableError(CLOSED)
         if self._able(""):
             return self.mismatch()
-        troubles = [each.trouble or each.unavailable() for each in self.replicas.values()]
+        # One that is kept out has a reason that says what to do.
+        replicas = sorted(self.replicas.values(), key=lambda each: not each.reachable)
+        troubles = [each.trouble or each.unavailable() for each in replicas]
         if not troubles:
             return UnavailableError(f"The {self.service} at {self._names[0]} has no address.")
         # Any other kind, such as a refused key, says more. Each caller raises its own copy.
@@ -94,6 +100,9 @@ class Pool(Generic[R]):
     def _start_closing(self) -> None:
         self._closing = asyncio.create_task(self.close())
 
+    def _new_replica(self, address: str, name: str) -> R:
+        return self._kind(address, name, self.settings, self._roots)
+
     def _able(self, fingerprint: str) -> list[R]:
         usable = (each for each in self.replicas.values() if each.usable)
         return [each for each in usable if not fingerprint or each.has(fingerprint)]
@@ -107,8 +116,7 @@ class Pool(Generic[R]):
                         self._unlisted.add(self.replicas.pop(replica.address))
                 for address in addresses:
                     if address not in self.replicas:
-                        replica = self._kind(address, name, self.settings, self._roots)
-                        self.replicas[address] = replica
+                        self.replicas[address] = self._new_replica(address, name)
             self._unresolved.discard(name)
             if not self._unresolved:
                 self._resolved.set()

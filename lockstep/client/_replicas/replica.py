@@ -20,7 +20,13 @@ from lockstep.errors import (
     from_rpc_error,
 )
 from lockstep.settings import Settings
-from lockstep.v1 import generator_pb2, generator_pb2_grpc, tokenizer_pb2, tokenizer_pb2_grpc
+from lockstep.v1 import (
+    generator_pb2,
+    generator_pb2_grpc,
+    tokenizer_pb2,
+    tokenizer_pb2_grpc,
+    weights_pb2_grpc,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +48,7 @@ class Replica(ABC, Generic[Answer]):
 
     service: ClassVar[str]
     info: Answer
-    """Its latest answer, once it has been usable."""
+    """Its latest answer, once `has_answered`."""
 
     def __init__(self, address: str, name: str, settings: Settings, roots: bytes | None) -> None:
         """`name` is the address as it was given, which a certificate must match."""
@@ -50,6 +56,9 @@ class Replica(ABC, Generic[Answer]):
         self.hung = False
         self.draining = False  # Stays so once it has exited, until it serves again.
         self.trouble: LockstepError | None = self.unavailable()
+        self.kept_out = ""  # Why it takes no requests although it answers.
+        self.was_checked = self.has_answered = False
+        self.on_answer: Callable[[Any], None] = lambda replica: None
         self.calls: set[grpc.aio.Call] = set()
         self._roots = roots
         self._hang_seconds = settings.hang_seconds
@@ -62,6 +71,10 @@ class Replica(ABC, Generic[Answer]):
 
     @property
     def usable(self) -> bool:
+        return not self.kept_out and self.reachable
+
+    @property
+    def reachable(self) -> bool:
         # The channel knows of a death before the next check does.
         return self.trouble is None and self._state() == grpc.ChannelConnectivity.READY
 
@@ -96,7 +109,16 @@ class Replica(ABC, Generic[Answer]):
     async def ask_info(self, timeout: float | None = None) -> Answer:
         with self.calling():
             self.info = await self._get_info(timeout)
+        self.has_answered = True
+        self.on_answer(self)
         return self.info
+
+    async def ask(self, method: Callable[..., Any], request: Any) -> Any:
+        """A unary call, whether or not it is kept out."""
+        if not self.reachable:
+            raise self.unavailable()
+        with self.calling():
+            return await outcome(self.start(method, request))
 
     def start(self, method: Callable[..., Any], *request: Any, timeout: float | None = None) -> Any:
         """Start a call, which is cut off if the replica hangs."""
@@ -127,12 +149,14 @@ class Replica(ABC, Generic[Answer]):
             raise
 
     def unavailable(self) -> UnavailableError:
+        if self.kept_out and self.reachable:
+            return UnavailableError(self._unavailable_because(self.kept_out))
         return UnavailableError(self._unavailable_because(_DRAINED if self.draining else _UNKNOWN))
 
     async def close(self) -> None:
         self._closed = True
         if self._checking is not None:
-            if self.usable:
+            if self.reachable:
                 # gRPC never frees a connection whose cancelled call ends after its loop has.
                 await asyncio.wait([self._checking], timeout=_SLOW_SECONDS)
             self._checking.cancel()
@@ -170,7 +194,7 @@ class Replica(ABC, Generic[Answer]):
         if trouble and not self.trouble:
             state = "hung" if hung else "draining" if self.draining else "not serving"
             logger.info("the %s at %s is %s", self.service, self.address, state)
-        self.trouble, self.hung = trouble, hung
+        self.trouble, self.hung, self.was_checked = trouble, hung, True
 
     def _unavailable_because(self, cause: str) -> str:
         return f"The {self.service} at {self.address} is not available: {cause}."
@@ -230,6 +254,7 @@ class Generator(Replica[GeneratorInfo]):
     def _attach(self, channel: grpc.aio.Channel) -> None:
         self.channel = channel
         self.stub = generator_pb2_grpc.GeneratorServiceStub(channel)
+        self.weights = weights_pb2_grpc.WeightsServiceStub(channel)
 
     async def _get_info(self, timeout: float | None) -> GeneratorInfo:
         request, own = generator_pb2.GeneratorServiceGetInfoRequest(), len(self.calls)

@@ -9,8 +9,8 @@ from operator import length_hint
 from typing import Any
 
 from lockstep._service.limits import check_count
-from lockstep.client._cancelling import outcome
 from lockstep.client._replicas.failover import Failover
+from lockstep.client._replicas.generators import GeneratorPool
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import Generator, GeneratorInfo, Tokenizer, TokenizerInfo
 from lockstep.client._requests import wire
@@ -39,7 +39,7 @@ class Services:
         self, tokenizer: str | Sequence[str], generator: str | Sequence[str], settings: Settings
     ) -> None:
         self.tokenizers = Pool(Tokenizer, tokenizer, settings)
-        self.generators = Pool(Generator, generator, settings)
+        self.generators = GeneratorPool(generator, settings)
         # A pool's own tasks keep it alive, so it must be told when nobody is left to close it.
         for pool in (self.tokenizers, self.generators):
             weakref.finalize(self, pool.close_soon).atexit = False
@@ -49,13 +49,11 @@ class Services:
 
         Where replicas differ, as in a rolling update, it is of the least loaded.
         """
-        answers: list[Any] = await together(
-            [
-                Failover(self.tokenizers).run(Tokenizer.ask_info),
-                Failover(self.generators).run(Generator.ask_info),
-            ]
-        )
-        return _joined(*answers)
+        asking: list[Any] = [
+            Failover(self.tokenizers).run(Tokenizer.ask_info),
+            self._generator_info(),
+        ]
+        return _joined(*await together(asking))
 
     async def encode(
         self,
@@ -76,8 +74,7 @@ class Services:
             request.request_id = request_id or secrets.token_hex(16)
             if isinstance(prompt, Chat):
                 request.chat.answer_schema_json = answer_schema
-            with tokenizer.calling():
-                return await outcome(tokenizer.start(tokenizer.stub.Encode, request))
+            return await tokenizer.ask(tokenizer.stub.Encode, request)
 
         answer = await Failover(self.tokenizers, fingerprint).run(encode)
         text = prompt if isinstance(prompt, str) else answer.text
@@ -90,9 +87,7 @@ class Services:
         request = tokenizer_pb2.DecodeRequest(ids=ids, skip_special_tokens=skip_special_tokens)
 
         async def decode(tokenizer: Tokenizer) -> str:
-            with tokenizer.calling():
-                answer: Any = await outcome(tokenizer.start(tokenizer.stub.Decode, request))
-            return str(answer.text)
+            return str((await tokenizer.ask(tokenizer.stub.Decode, request)).text)
 
         return await Failover(self.tokenizers).run(decode)
 
@@ -100,7 +95,7 @@ class Services:
         await self.tokenizers.start()
         await self.generators.start()
         generators = list(self.generators.replicas.values())
-        if checks := [each.check() for each in generators if each.usable and not each.slow]:
+        if checks := [each.check() for each in generators if each.reachable and not each.slow]:
             await asyncio.wait(checks, timeout=_STATUS_SECONDS)
         replicas = [*self.tokenizers.replicas.values(), *generators]
         resumes = {"tokenizer": self.tokenizers.resumes, "generator": self.generators.resumes}
@@ -108,6 +103,15 @@ class Services:
 
     async def close(self) -> None:
         await together([self.tokenizers.close(), self.generators.close()])
+
+    async def _generator_info(self) -> GeneratorInfo:
+        async def ask(generator: Generator) -> GeneratorInfo | None:
+            info = await generator.ask_info()
+            return None if generator.kept_out else info  # This very answer may have shown that.
+
+        while (info := await Failover(self.generators).run(ask)) is None:
+            pass
+        return info
 
 
 def _count_items(chat: Chat, limits: TokenizerInfo) -> int:
@@ -122,7 +126,8 @@ def _count_items(chat: Chat, limits: TokenizerInfo) -> int:
 
 def _status(replica: Any) -> ReplicaStatus:
     if not replica.usable:
-        return ReplicaStatus(replica.service, replica.address, serving=False)
+        kept_out = replica.kept_out if replica.reachable else ""
+        return ReplicaStatus(replica.service, replica.address, serving=False, kept_out=kept_out)
     info = replica.info
     parts = (info.load, info.totals) if isinstance(replica, Generator) else ()
     counts = {name: getattr(it, name) for it in parts for name in it.DESCRIPTOR.fields_by_name}

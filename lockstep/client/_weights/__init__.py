@@ -1,0 +1,1 @@
+"""Changes what the generators serve: weights, adapters and pauses."""
