@@ -16,6 +16,8 @@ _COMMANDS = (
     ("generator", "run the generator service (gRPC)"),
     ("gateway", "run the OpenAI-compatible gateway (HTTP)"),
     ("check", "audit an OpenAI-compatible server from outside"),
+    ("batch", "run a file of requests in OpenAI's batch format"),
+    ("verify", "check that a batch's results are this model's"),
 )
 
 
@@ -30,8 +32,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name, meaning in _COMMANDS:
         commands.add_parser(name, help=meaning)
     command, arguments = parser.parse_args(argv[:1]).command, argv[1:]
-    run = {"serve": _serve, "check": _check}.get(command) or partial(_become, command)
-    run_command(command, run, arguments)
+    in_this_process = {"serve": _serve, "check": _check, "batch": _batch, "verify": _verify}
+    run_command(command, in_this_process.get(command) or partial(_become, command), arguments)
 
 
 def _serve(settings: Settings) -> None:
@@ -45,6 +47,18 @@ def _check(settings: Settings) -> None:
     from lockstep.check import check
 
     check(settings)
+
+
+def _batch(settings: Settings) -> None:
+    from lockstep.batch import batch
+
+    batch(settings)
+
+
+def _verify(settings: Settings) -> None:
+    from lockstep.verify import verify
+
+    verify(settings)
 
 
 def _become(service: str, settings: Settings) -> None:

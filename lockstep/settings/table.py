@@ -116,7 +116,7 @@ class Settings:
 
     draft: str | None = _flag(None, str, _GENERATOR, "the draft model, named as MODEL is")
     draft_revision: str | None = _flag(None, str, _GENERATOR, "the draft's branch, tag or commit")
-    lora: values.Adapters = _flag(
+    lora: tuple[tuple[str, str], ...] = _flag(
         (),
         values.adapters,
         _GENERATOR,

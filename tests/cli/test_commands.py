@@ -15,7 +15,8 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize(
-    "command", [[], ["serve"], ["tokenizer"], ["generator"], ["gateway"], ["check"]]
+    "command",
+    [[], ["serve"], ["tokenizer"], ["generator"], ["gateway"], ["check"], ["batch"], ["verify"]],
 )
 def test_help_imports_nothing_slow(command):
     result = run(sys.executable, "-X", "importtime", *LOCKSTEP[1:], *command, "--help")
