@@ -78,8 +78,7 @@ def _batch_logprobs(
         ids = right_padded(sequences, device)
         with replacing_layer_outputs(model, trace.layer_outputs[:, :, :-1]):
             logits = model(input_ids=ids[:, :-1], use_cache=False).logits
-        own = (logits.float() / (temperature if temperature >= _GREEDY_BELOW else 1)).log_softmax(
-            -1
-        )
+        divisor = temperature if temperature >= _GREEDY_BELOW else 1
+        own = (logits.float() / divisor).log_softmax(-1)
         logprobs = with_values(own.gather(-1, ids[:, 1:, None].to(own.device))[..., 0], logprobs)
     return [row[: len(ids) - 1].clone() for row, ids in zip(logprobs, sequences, strict=True)]
