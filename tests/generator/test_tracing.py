@@ -125,7 +125,9 @@ async def test_new_weights_end_a_trace(service, monkeypatch):
 
 async def test_a_full_queue_refuses_only_the_call_too_many(service, monkeypatch):
     released, next_chunk = threading.Event(), tracer.Tracer.next_chunk
-    monkeypatch.setattr(tracer.Tracer, "next_chunk", lambda *it: released.wait() and next_chunk(*it))
+    monkeypatch.setattr(
+        tracer.Tracer, "next_chunk", lambda *it: released.wait() and next_chunk(*it)
+    )
     async with service(max_waiting=1) as (channel, _):
         calls = [asyncio.create_task(trace(channel)) for _ in range(3)]
         try:

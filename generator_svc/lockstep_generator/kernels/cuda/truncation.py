@@ -24,7 +24,7 @@ GROUPS = tl.constexpr(128)  # An id is in group id mod GROUPS.
 
 _FIRST_SHIFT = tl.constexpr(SHIFTS[0])
 _INFINITE_DEPTH = tl.constexpr(0x7F800000)  # The first pass has a bin to spare after this one's.
-_BEST_WEIGHT = tl.constexpr(2.0**40)  # Changes the numerics. Sums of 2²² tokens stay within 63 bits.
+_BEST_WEIGHT = tl.constexpr(2.0**40)  # Changes the numerics. Sums of 2²² tokens fit in 63 bits.
 
 
 @triton.jit
