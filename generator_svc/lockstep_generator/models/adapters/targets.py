@@ -71,7 +71,7 @@ class Targets:
     def _digest(self, table: Tensor) -> bytes:
         """In bfloat16, since a trainer may have loaded a float32 model so."""
         digest = xxhash.xxh3_128()
-        for rows in table.split(4096):
+        for rows in torch.split(table, 4096):
             rounded = rows.to(self._dtype).to("cpu", torch.bfloat16).contiguous()
             digest.update(rounded.view(torch.uint8).numpy().data)
         return digest.digest()
