@@ -55,8 +55,8 @@ class Replica(ABC, Generic[Answer]):
         self.address, self.name = address, name
         self.hung = False
         self.draining = False  # Stays so once it has exited, until it serves again.
-        self.trouble: LockstepError | None = self.unavailable()
         self.kept_out = ""  # Why it takes no requests although it answers.
+        self.trouble: LockstepError | None = self.unavailable()
         self.was_checked = self.has_answered = False
         self.on_answer: Callable[[Any], None] = lambda replica: None
         self.calls: set[grpc.aio.Call] = set()
