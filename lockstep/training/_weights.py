@@ -39,11 +39,10 @@ def sync_weights(llm: Client, model: nn.Module) -> ServedWeights:
 
     A PEFT model's active adapter, say "default", is served as "peft-default".
     """
-    adapter = active_adapter(model)
     # Kept on the model, to last as long as it does. By adapter, with None for the base weights.
     sent: dict[str | None, _Sent] = vars(unwrapped(model)).setdefault("_lockstep_sent", {})
 
-    tensors = base_tensors(model)
+    adapter, tensors = active_adapter(model), base_tensors(model)
     digest, info = _digest(tensors), llm.info()
     if sent.get(None) != (digest, info.system_fingerprint):
         sent[None] = _Sent(digest, llm.update_weights(tensors))

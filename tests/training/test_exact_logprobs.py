@@ -48,7 +48,7 @@ def gradient(model, logprobs):
 def assert_plain_gradient(model, exact, ids, temperature=1.0):
     ours, plain = gradient(model, exact), gradient(model, plain_logprobs(model, ids, temperature))
     assert torch.cosine_similarity(ours, plain, 0) > 0.999
-    assert ours.norm() == pytest.approx(plain.norm(), rel=0.02)
+    assert ours.norm().item() == pytest.approx(plain.norm().item(), rel=0.02)
 
 
 @pytest.mark.parametrize("family", CONFIGS)
