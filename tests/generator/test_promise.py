@@ -249,11 +249,13 @@ def test_each_part_of_an_answer_is_what_its_fingerprint_gives(
     ]
     requests = [with_prediction(rng, it, run_one(old, it)) for it in requests]
 
-    def update(step):
-        if step == 14:
+    def update(_step):
+        """Once, when the long prompt is half scored."""
+        running = engine.scheduler.running
+        if engine.fingerprint == old.fingerprint and any(
+            100 < it.next_to_score < it.prompt_length == 250 for it in running
+        ):
             engine.pause()
-            (longest,) = (it for it in engine.scheduler.running if it.prompt_length == 250)
-            assert 1 < longest.next_to_score < 250
             models.target.reload(SafetensorsCheckpoint("new", folders[1]))
             engine.weights_changed(new.fingerprint)
             engine.resume()

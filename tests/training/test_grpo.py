@@ -16,7 +16,10 @@ GAP = "sampling/sampling_logp_difference/max"
 
 
 def new_trainer(llm, folder, output, lora=False, more=(), **settings):
-    """The example's, for two steps, with a `seen` list of each batch's completions."""
+    """The example's, for two steps, with a `seen` list of each batch's completions.
+
+    With `more` arguments the prompts may be chats, which the example's reward does not read.
+    """
     flags = [str(output), "--model", folder, "--steps", "2", *["--lora"] * lora]
     arguments, seen = grpo.trainer_arguments(grpo.parser().parse_args(flags)), []
     changes = {"max_completion_length": 24, "learning_rate": 3e-3, "disable_tqdm": True} | settings
@@ -26,7 +29,7 @@ def new_trainer(llm, folder, output, lora=False, more=(), **settings):
         seen.append(completion_ids)
         return [sum(ids) % 7 for ids in completion_ids]
 
-    arguments["reward_funcs"] = [arguments["reward_funcs"], reward]
+    arguments["reward_funcs"] = [reward] if more else [arguments["reward_funcs"], reward]
     trainer = LockstepGRPOTrainer(**arguments | dict(more), llm=llm)
     trainer.seen = seen
     return trainer
@@ -73,7 +76,7 @@ def test_the_gap_is_zero_with_trls_other_features(llm, folder, tmp_path, lora):
     data = Dataset.from_dict({"prompt": chats})
     trainer = new_trainer(
         *(llm, folder, tmp_path, lora, {"train_dataset": data, "eval_dataset": data}),
-        **{"temperature": 0.8, "beta": 0.1, "num_iterations": 2, "entropy_coef": 0.01},
+        **{"temperature": 1.9, "beta": 0.1, "num_iterations": 2, "entropy_coef": 0.01},
         **{"num_generations": 2, "gradient_checkpointing": True},
     )
     trainer.eos_token_ids += list(range(100, 130))  # So that completions differ in length.
