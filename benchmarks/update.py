@@ -47,16 +47,16 @@ def resident_gib(stack):
     return sum(process.memory_info().rss for process in processes) / 2**30
 
 
-def one_round(trained, tensors):
-    """Seconds for a start on `trained`, an update to `tensors`, and an update back."""
+def one_round(start, updates):
+    """Seconds for a start, an update to other weights, and one back; then the memory gained."""
     started = time.perf_counter()
     with (
-        serve(trained, "--allow-updates") as stack,
+        serve(start, "--allow-updates") as stack,
         Client(tokenizer=stack.tokenizer, generator=stack.generator) as client,
     ):
         answers, seconds = [first_answer(client)], [time.perf_counter() - started]
         before = resident_gib(stack)
-        for weights in (tensors, trained):
+        for weights in updates:
             started = time.perf_counter()
             client.update_weights(weights)
             answers.append(first_answer(client))
@@ -78,15 +78,20 @@ def main():
         trained = write_trained(original, tensors, Path(scratch, "trained"))
         with serve(trained, "--allow-updates"):
             pass  # Compiles the kernels, if this is the first start.
-        rounds = [one_round(trained, tensors) for _ in range(options.rounds)]
+        orders = {
+            ("tensors", "a folder"): (trained, (tensors, trained)),
+            ("a folder", "tensors"): (original, (trained, tensors)),
+        }
+        rounds = [[one_round(*it) for it in orders.values()] for _ in range(options.rounds)]
 
-    restart, streamed, from_folder, growth = map(list, zip(*rounds, strict=True))
     table = Table()
-    table.add("restart", "seconds", restart)
-    for work, seconds in (("update from a folder", from_folder), ("update from tensors", streamed)):
-        table.add(work, "seconds", seconds)
-        table.add(work, "of a restart", ratios(seconds, restart))
-    table.add("both updates", "GiB more resident afterwards", growth)
+    for sources, results in zip(orders, zip(*rounds, strict=True), strict=True):
+        restart, *updates, growth = map(list, zip(*results, strict=True))
+        table.add("restart", "seconds", restart)
+        for place, source, seconds in zip(("first", "second"), sources, updates, strict=True):
+            table.add(f"{place} update, from {source}", "seconds", seconds)
+            table.add(f"{place} update, from {source}", "of a restart", ratios(seconds, restart))
+        table.add("both updates", "GiB more resident afterwards", growth)
     print(table.markdown())
 
 

@@ -104,6 +104,7 @@ class WeightsState(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     PAUSED_FIELD_NUMBER: _builtins.int
     PAUSE_VERSION_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     allows_updates: _builtins.bool
     """Whether the generator was started with --allow-updates."""
     instance_id: _builtins.str
@@ -111,6 +112,10 @@ class WeightsState(_message.Message):
     paused: _builtins.bool
     pause_version: _builtins.int
     """The highest version that `Pause` or `Resume` has been given."""
+    dtype: _builtins.str
+    """"bfloat16", "float16" or "float32". The model's matrices are rounded to it, to nearest even, as
+    they arrive, so a sender that rounds them first sends fewer bytes for the same bits.
+    """
     @_builtins.property
     def weights(self) -> Global___Source: ...
     @_builtins.property
@@ -133,10 +138,11 @@ class WeightsState(_message.Message):
         target: Global___Target | None = ...,
         paused: _builtins.bool = ...,
         pause_version: _builtins.int = ...,
+        dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["target", b"target", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "allows_updates", b"allows_updates", "instance_id", b"instance_id", "pause_version", b"pause_version", "paused", b"paused", "target", b"target", "weights", b"weights"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "allows_updates", b"allows_updates", "dtype", b"dtype", "instance_id", b"instance_id", "pause_version", b"pause_version", "paused", b"paused", "target", b"target", "weights", b"weights"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lockstep.client._replicas.update_call import UpdateCall
 from lockstep.errors import (
     InvalidRequestError,
     MismatchError,
@@ -53,6 +54,29 @@ def test_weights_in_any_form_reach_every_replica(
     for step, form in zip([1, 2, 3, 0], FORMS.values(), strict=True):
         assert trainer.update_weights(form(checkpoints[step])) == expected[step].fingerprint
         assert [answer(client) for client in each_alone] == [expected[step]] * 2
+
+
+def test_a_float32_matrix_is_rounded_before_it_is_sent_as_it_would_be_after(
+    replicas, pair, checkpoints, monkeypatch
+):
+    noise, sent, write = torch.Generator().manual_seed(0), {}, UpdateCall.send
+    tensors = {
+        name: it.float() + 1e-3 * torch.randn(it.shape, generator=noise)
+        for name, it in tensors_of(checkpoints[1]).items()
+    }
+
+    def noting(call, request):
+        sent[len(request.tensor.shape)] = request.tensor.dtype
+        return write(call, request)
+
+    monkeypatch.setattr(UpdateCall, "send", noting)
+    trainer = replicas.client()
+    rounded_first = trainer.update_weights(tensors)
+    assert (sent[1], sent[2]) == ("F32", "BF16")
+    assert (
+        trainer.update_weights({name: it.numpy() for name, it in tensors.items()}) == rounded_first
+    )
+    assert sent[2] == "F32"
 
 
 def test_a_bad_update_changes_no_replica(replicas, pair, checkpoints, expected, tmp_path):

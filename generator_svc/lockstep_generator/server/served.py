@@ -25,6 +25,7 @@ class Served:
             allows_updates=settings.allow_updates,
             instance_id=secrets.token_hex(8),
             weights=source(models.origin.digest, models.origin.folder),
+            dtype=str(models.target.dtype).removeprefix("torch."),
             adapters={
                 it.name: source(it.digest, models.adapter_folders.get(it.name))
                 for it in models.adapters

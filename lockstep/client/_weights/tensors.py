@@ -50,9 +50,14 @@ def pairs(tensors: NamedTensors) -> Iterator[object]:
     return iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
 
 
-async def tensor_messages(remaining: Iterator[object]) -> AsyncIterator[pb.UpdateRequest]:
-    """One tensor at a time is taken from the iterator and copied to the host, in a thread."""
-    while tensor := await asyncio.to_thread(_next_on_host, remaining):
+async def tensor_messages(
+    remaining: Iterator[object], served_dtype: str = ""
+) -> AsyncIterator[pb.UpdateRequest]:
+    """One tensor at a time is taken from the iterator and copied to the host, in a thread.
+
+    torch's float32 matrices are first rounded to `served_dtype`, as the generator would round them.
+    """
+    while tensor := await asyncio.to_thread(_next_on_host, remaining, served_dtype):
         chunk = pb.TensorChunk(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape)
         yield pb.UpdateRequest(tensor=chunk)
         for start in range(0, len(tensor.data), _CHUNK_BYTES):
@@ -62,7 +67,7 @@ async def tensor_messages(remaining: Iterator[object]) -> AsyncIterator[pb.Updat
         del tensor  # Else two would be on the host while the next is copied.
 
 
-def _next_on_host(remaining: Iterator[object]) -> _HostTensor | None:
+def _next_on_host(remaining: Iterator[object], served_dtype: str) -> _HostTensor | None:
     for pair in remaining:
         if not isinstance(pair, tuple | list) or len(pair) != 2 or not isinstance(pair[0], str):
             raise InvalidRequestError(
@@ -72,11 +77,11 @@ def _next_on_host(remaining: Iterator[object]) -> _HostTensor | None:
             )
         if not checks.text("weights", pair[0]):
             raise InvalidRequestError("weights holds a tensor with an empty name.", "weights")
-        return _on_host(*pair)
+        return _on_host(pair[0], pair[1], served_dtype)
     return None
 
 
-def _on_host(name: str, tensor: Any) -> _HostTensor:
+def _on_host(name: str, tensor: Any, served_dtype: str) -> _HostTensor:
     def refusal(problem: str) -> InvalidRequestError:
         return InvalidRequestError(f"The tensor {name[:200]!r} {problem}.", "weights")
 
@@ -94,7 +99,10 @@ def _on_host(name: str, tensor: Any) -> _HostTensor:
         raise refusal("is sharded over ranks; send what its full_tensor() returns")
     try:
         if torch and isinstance(tensor, torch.Tensor):
-            flat = tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            if dtype == "float32" and tensor.ndim > 1 and served_dtype in _DTYPES:
+                dtype = served_dtype
+            tensor = tensor.detach().to(getattr(torch, dtype))
+            flat = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy()
         else:
             flat = tensor.astype(tensor.dtype.newbyteorder("<"), copy=False).ravel().view("uint8")
     except (RuntimeError, TypeError) as error:  # Such as one on the meta device, or a sparse one.

@@ -90,7 +90,7 @@ class Update:
         last = pb.UpdateRequest(change=self._change)
         if tensors is not None:
             await self._send(last)
-            async for message in tensor_messages(tensors):
+            async for message in tensor_messages(tensors, self._served_dtype()):
                 await self._send(message)
             last = pb.UpdateRequest(end=pb.EndOfTensors())
 
@@ -101,6 +101,11 @@ class Update:
             return await call.check(last)
 
         return await self._on_each(check)
+
+    def _served_dtype(self) -> str:
+        """Empty where a tensor must arrive as it is: in an adapter, or for replicas that differ."""
+        first, *others = {call.state.dtype for call in self._calls}
+        return first if self._change.HasField("weights") and not others else ""
 
     def _target(self, checked: dict[UpdateCall, pb.Checked]) -> pb.Target:
         first, *others = self._calls
