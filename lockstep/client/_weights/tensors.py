@@ -58,10 +58,9 @@ async def tensor_messages(
     torch's float32 matrices are first rounded to `served_dtype`, as the generator would round them.
     """
     while tensor := await asyncio.to_thread(_next_on_host, remaining, served_dtype):
-        chunk = pb.TensorChunk(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape)
-        yield pb.UpdateRequest(tensor=chunk)
-        for start in range(0, len(tensor.data), _CHUNK_BYTES):
-            request = pb.UpdateRequest()
+        header = pb.TensorChunk(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape)
+        for start in range(0, max(len(tensor.data), 1), _CHUNK_BYTES):
+            request = pb.UpdateRequest(tensor=None if start else header)
             request.tensor.data = bytes(tensor.data[start : start + _CHUNK_BYTES])
             yield request
         del tensor  # Else two would be on the host while the next is copied.
