@@ -34,7 +34,7 @@ def parser():
     parser.add_argument("output", help="the folder for the trained model")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lora", action="store_true", help="train an adapter of rank 16")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=32)
     parser.add_argument("--speculate", default="auto", help="auto, off, or a number of guesses")
     parser.add_argument("--draft", help="a draft model; without one, n-gram lookup guesses")
     return parser
