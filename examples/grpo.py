@@ -35,6 +35,9 @@ def parser():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--lora", action="store_true", help="train an adapter of rank 16")
     parser.add_argument("--steps", type=int, default=32)
+    parser.add_argument(
+        "--dtype", help="to serve in; float32 for full weights, whose steps bfloat16 rounds away"
+    )
     parser.add_argument("--speculate", default="auto", help="auto, off, or a number of guesses")
     parser.add_argument("--draft", help="a draft model; without one, n-gram lookup guesses")
     return parser
@@ -67,7 +70,11 @@ def trainer_arguments(options):
 
 def serve(options):
     return lockstep.LLM(
-        options.model, speculate=options.speculate, draft=options.draft, max_model_len=256
+        options.model,
+        dtype=options.dtype or ("auto" if options.lora else "float32"),
+        speculate=options.speculate,
+        draft=options.draft,
+        max_model_len=256,
     )
 
 
