@@ -51,7 +51,7 @@ def pairs(tensors: NamedTensors) -> Iterator[object]:
 
 
 async def tensor_messages(
-    remaining: Iterator[object], served_dtype: str = ""
+    remaining: Iterator[object], served_dtype: str
 ) -> AsyncIterator[pb.UpdateRequest]:
     """One tensor at a time is taken from the iterator and copied to the host, in a thread.
 
