@@ -21,6 +21,7 @@ TINY = {
     "gemma3": (torch.bfloat16, write_sentencepiece_tokenizer),
     "gpt2": (torch.float32, write_byte_level_tokenizer),
 }
+TINY |= {it: (torch.bfloat16, write_byte_level_tokenizer) for it in CONFIGS if it not in TINY}
 # After a comma comes the value of --quantize.
 NAMES = [*TINY, SMOLLM2, "llama, int8", "llama, int4"]
 

@@ -56,6 +56,10 @@ CONFIGS = {
     },
     "gpt2": _COMMON | {"n_embd": 66, "n_head": 3, "n_layer": 2, "n_positions": 256, "n_ctx": 256},
 }
+# Mixtures of experts.
+CONFIGS |= {}
+# Hybrids.
+CONFIGS |= {}
 
 
 def write_config(folder, family, **options):

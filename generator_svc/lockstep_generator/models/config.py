@@ -8,7 +8,8 @@ from lockstep._service.hub import adapter_hint, gguf_hint
 from lockstep._service.startup import StartupError
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.end_tokens import end_token_ids
-from lockstep_generator.models.families import FAMILIES, Family
+from lockstep_generator.models.families import FAMILIES
+from lockstep_generator.models.families.base import Family
 from lockstep_generator.models.files import read_json
 from lockstep_generator.models.formats.schemes import read_scheme
 

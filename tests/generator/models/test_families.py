@@ -104,13 +104,14 @@ def test_passes_the_self_test(kernels, models, family):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_keeps_the_promise(workshop, models, family):
-    """Alone against chunked, batched, cached, preempted, and drafted by each family in turn."""
+    """Alone against chunked, batched, cached, preempted, and drafted by itself and two others."""
     rng, model = random.Random(family), models[family]
     requests = random_requests(rng, 12, longest_output=40)
     plain = workshop.engine(model=model, threads=1, no_prefix_cache=True)
     expected = [run_one(plain, request).bits for request in requests] * 2
     cached = preemptions = 0
-    for draft in (None, *models.values()):
+    others = rng.sample([it for it in FAMILIES if it != family], 2)
+    for draft in (None, model, *(models[it] for it in others)):
         engine = workshop.engine(
             model=model,
             draft=draft,
