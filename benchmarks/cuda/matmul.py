@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from benchmarks.cuda.rig import Projection, Rig, projections, quantized_projections
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.matrix import Matrix
 
 
 def compare_matmuls(rig: Rig, model: str, row_counts: Sequence[int]) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from benchmarks.shapes import SHAPES, RandomWeights
 from lockstep_generator.kernels import load_kernels
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.matrix import Matrix
 from lockstep_generator.kernels.sources import Dense, Quantized, split, take_outputs
 from tests.support.quantized import random_source
 

@@ -5,13 +5,15 @@ import pytest
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.data.slots import PAGE_SIZE
+from lockstep_generator.models.sizes import CacheSizes
 from lockstep_generator.startup.capacity import plan_capacity
 
 CONTEXT, WEIGHTS, WORKING = 8192, 3_500_000_000, 2**29
 
 
 def plan(free, bytes_a_token=200_000, **settings):
-    capacity = plan_capacity(Settings(**settings), CONTEXT, int(free), WEIGHTS, bytes_a_token, 0.5)
+    sizes = CacheSizes(bytes_a_token)
+    capacity = plan_capacity(Settings(**settings), CONTEXT, int(free), WEIGHTS, sizes, 0.5)
     return capacity.max_model_len, capacity.pages * PAGE_SIZE
 
 

@@ -19,6 +19,7 @@ from lockstep.errors import DrainingError, UnavailableError, from_rpc_error
 from lockstep.settings import Settings
 from lockstep.v1 import generator_pb2 as pb
 from lockstep.v1.generator_pb2_grpc import GeneratorServiceStub
+from lockstep_generator.models.sizes import CacheSizes
 from lockstep_generator.server import process as server
 from lockstep_generator.server import service as service_module
 from lockstep_generator.server.service import SERVICE_NAME, GeneratorService
@@ -267,5 +268,6 @@ async def test_a_generator_that_is_stuck_in_a_step_exits_on_sigterm(target):
 def test_replicas_that_start_together_fit_the_memory_together():
     free, weights, token = 20 * 2**30, 4 * 2**30, 2**18
     for replicas in (1, 2, 3):
-        capacity = plan_capacity(Settings(replicas=replicas), 1024, free, weights, token, share=1)
+        settings, sizes = Settings(replicas=replicas), CacheSizes(token)
+        capacity = plan_capacity(settings, 1024, free, weights, sizes, share=1)
         assert 0.85 * free < replicas * (weights + capacity.pages * 16 * token) <= free

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from lockstep_generator.data.request import Constraint, Request, Sampling
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.matrix import Matrix
 from lockstep_generator.models.formats.safetensors import SafetensorsCheckpoint
 from tests.support.adapters import write_adapter
 from tests.support.engines import bits_of, edited, random_ids, random_requests, run, run_one

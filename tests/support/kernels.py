@@ -6,7 +6,7 @@ from lockstep_generator.data.limits import Limits
 from lockstep_generator.data.request import Request
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.execution.device_slots import DeviceSlots
-from lockstep_generator.kernels.interface import HeadNorms, Rows, Scores
+from lockstep_generator.kernels.interface import AttentionOptions, HeadNorms, Rows, Scores
 from lockstep_generator.kernels.sources import Dense
 from lockstep_generator.models.rotary import frequencies, rotary_table
 
@@ -142,10 +142,13 @@ class Attention:
         window=None,
         normed=False,
         length=MAX_LENGTH,
+        cap=None,
+        sinks=None,
     ):
         """A `normed` one has head norms, and a scale of its own."""
         self.kernels, self.dtype, self.width = kernels, dtype, heads * head_dim
         self.window, self.scale, self.norms = window, None, None
+        self.cap, self.sinks = cap, None if sinks is None else sinks.to(kernels.device)
         if normed:
             weights = 1 + randn(2, head_dim, seed=9) / 3
             self.scale, self.norms = 0.11, HeadNorms(weights.to(kernels.device), 0.01)
@@ -167,7 +170,6 @@ class Attention:
         qkv = put(kernels, torch.cat([qkv for _, _, qkv in parts]), self.dtype)
         out = blank(kernels, len(rows), self.width, self.dtype)
         rotary = self.rotary.to(kernels.device)
-        kernels.attention(
-            qkv, rotary, self.cache, self.slots, rows, out, self.window, self.scale, self.norms
-        )
+        options = AttentionOptions(self.window, self.scale, self.norms, self.cap, self.sinks)
+        kernels.attention(qkv, rotary, self.cache, self.slots, rows, out, options)
         return out.cpu().float().split([len(qkv) for _, _, qkv in parts])

@@ -8,7 +8,10 @@ from tests.support.engines import run_one
 
 
 def reference(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
+    """Only its eager attention has soft caps, and only its eager experts take any width."""
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    options = {"dtype": torch.float32, **eager}
+    return AutoModelForCausalLM.from_pretrained(model, **options).requires_grad_(False)
 
 
 def largest_error(engine, model, prompt, max_tokens):

@@ -25,10 +25,16 @@ class Limits:
     max_model_len: int
     max_logprobs: int
     max_logit_bias: int
+    routing_shape: tuple[int, int] = (0, 0)  # Layers with experts, and how many a token takes.
 
     def check(self, request: Request) -> None:
         self._check_lengths(request)
         self._check_ids(request)
+        if request.return_routed_experts and not self.routing_shape[0]:
+            raise InvalidRequestError(
+                "return_routed_experts is set, but this model has no experts.",
+                "return_routed_experts",
+            )
         for name, bounds in _RANGES.items():
             _check_range(name, getattr(request.sampling, name), *bounds)
         scored_at = request.prompt_logprobs_temperature

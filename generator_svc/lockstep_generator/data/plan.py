@@ -18,6 +18,10 @@ class Plan(NamedTuple):
     alternatives: Array  # How many to list for each sampled row, then for each scored row.
     edits: Array  # [2, any]: indexes into the slot tables' words, and their new values.
     adapted: bool = False  # Whether any row has an adapter. If none has, no LoRA kernel runs.
+    routed: bool = False  # Whether the outputs' experts are wanted.
+    state_copies: tuple[
+        tuple[int, int], ...
+    ] = ()  # From place to place, in order, before the pass.
 
 
 class Outputs(NamedTuple):

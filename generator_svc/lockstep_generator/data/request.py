@@ -48,6 +48,7 @@ class Request:
     follow_updates: bool = False
     prediction_ids: tuple[int, ...] = ()
     prompt_logprobs_temperature: float = 1.0
+    return_routed_experts: bool = False
 
 
 class Token(NamedTuple):
@@ -58,6 +59,7 @@ class Token(NamedTuple):
     top_logprobs: list[float]
     drafted: bool = False  # Whether it was a guess that the target kept.
     predicted: bool = False  # Whether it matches the request's prediction.
+    experts: list[int] | None = None  # Of the position before it, layer after layer.
 
 
 class FinishReason(enum.Enum):

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from lockstep_generator.data.request import Token
+from lockstep_generator.data.request import Request, Token
 from lockstep_generator.data.slots import Array
 
 _ID, _LOGPROB, _RANK, _ALTERNATIVES = range(4)
@@ -18,10 +18,17 @@ class Scores:
     # int32 [tokens, 3 + 2 × alternatives]: the id, the logprob's bits and the rank, then an id and
     # a logprob's bits for each alternative, best first.
     words: Array
+    experts: Array | None = None  # [tokens, layers × chosen]: of the row that scored each token
 
     @classmethod
     def of(
-        cls, ids: Array, logprobs: Array, ranks: Array, top_ids: Array, top_logprobs: Array
+        cls,
+        ids: Array,
+        logprobs: Array,
+        ranks: Array,
+        top_ids: Array,
+        top_logprobs: Array,
+        experts: Array | None = None,
     ) -> Self:
         """The logprobs are float32, or their bits."""
         words = np.empty((len(ids), _ALTERNATIVES + 2 * top_ids.shape[1]), np.int32)
@@ -29,18 +36,20 @@ class Scores:
         if top_ids.size:
             words[:, _ALTERNATIVES::2] = top_ids
             words[:, _ALTERNATIVES + 1 :: 2] = top_logprobs.view(np.int32)
-        return cls(words)
+        return cls(words, experts)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         """A copy, which keeps none of the parts' arrays alive."""
-        return cls(np.concatenate([part.words for part in parts]))
+        experts = [part.experts for part in parts if part.experts is not None]
+        words = np.concatenate([part.words for part in parts])
+        return cls(words, np.concatenate(experts) if experts else None)
 
     def __len__(self) -> int:
         return len(self.words)
 
     def __getitem__(self, rows: slice | Array) -> Self:
-        return type(self)(self.words[rows])
+        return type(self)(self.words[rows], None if self.experts is None else self.experts[rows])
 
     @property
     def ids(self) -> Array:
@@ -54,8 +63,10 @@ class Scores:
     def alternatives(self) -> int:
         return int(self.words.shape[1] - _ALTERNATIVES) // 2
 
-    def with_alternatives(self, count: int) -> Self:
-        return type(self)(self.words[:, : _ALTERNATIVES + 2 * count])
+    def as_asked(self, request: Request) -> Self:
+        """With only what that request wants of its prompt."""
+        words = self.words[:, : _ALTERNATIVES + 2 * (request.prompt_logprobs or 0)]
+        return type(self)(words, self.experts if request.return_routed_experts else None)
 
     def tokens(
         self, alternatives: Iterable[int] | None = None, drafted: Iterable[bool] | None = None
@@ -67,10 +78,13 @@ class Scores:
             self.words[:, _ALTERNATIVES + 1 :: 2].view(np.float32).tolist(),
             alternatives or repeat(None),
             drafted or repeat(False),
+            repeat(None) if self.experts is None else self.experts.tolist(),
         )
         return [
-            Token(token, logprob, rank, top_ids[:count], top_logprobs[:count], guessed)
-            for token, logprob, rank, top_ids, top_logprobs, count, guessed in zip(
+            Token(
+                token, logprob, rank, top_ids[:count], top_logprobs[:count], guessed, False, routed
+            )
+            for token, logprob, rank, top_ids, top_logprobs, count, guessed, routed in zip(
                 *columns, strict=False
             )
         ]

@@ -17,6 +17,7 @@ from lockstep_generator.data.request import Request
 
 PAGE_SIZE = 16  # Tokens in a page of the KV cache.
 PADDING = -1  # The slot of a row that only fills a batch up to a graph's size.
+MOST_RECURRENT_GUESSES = 13  # In one run, for a model with recurrent layers.
 
 _GREEDY_BELOW = 1e-5
 _ALIGNMENT = 16  # Words. Triton compiles another kernel for a pointer that is not aligned.
@@ -36,6 +37,8 @@ class Slots(NamedTuple, Generic[Table]):
 
     tokens: Table  # [slots, length]: the prompt, the output, then any guesses
     pages: Table  # [slots, length / PAGE_SIZE]: the page table
+    window_pages: Table  # The same for sliding layers, if they have pages of their own.
+    known: Table  # For recurrent layers: how many of its tokens are no guesses.
     adapter: Table  # `Adapter.index`, or NO_ADAPTER
     prompt_length: Table
     prompt_temperature: Table  # float32: what the prompt is scored at; 0 leaves its logits raw
@@ -72,7 +75,9 @@ class Extent(NamedTuple):
 
 
 class SlotLayout:
-    def __init__(self, count: int, limits: Limits, mask_rows: int = 0) -> None:
+    def __init__(
+        self, count: int, limits: Limits, mask_rows: int = 0, window_pages: bool = False
+    ) -> None:
         """`mask_rows` is the most rows that a pass samples, if that is more than one a slot."""
         self.count, self.limits, self.words = count, limits, 0
 
@@ -85,6 +90,8 @@ class SlotLayout:
         self.extents = Slots(
             tokens=table(width=limits.max_model_len + 1),
             pages=table(width=pages_for(limits.max_model_len)),
+            window_pages=table(width=pages_for(limits.max_model_len) if window_pages else 1),
+            known=table(),
             adapter=table(),
             prompt_length=table(),
             prompt_temperature=table("float32"),

@@ -20,7 +20,7 @@ from lockstep_generator.execution.failures import report
 from lockstep_generator.grammars.compiler import GrammarCompiler
 from lockstep_generator.grammars.grammar import Grammar
 from lockstep_generator.scheduling.scheduler import Scheduler
-from lockstep_generator.scheduling.sequence import Sequence, State, Update
+from lockstep_generator.scheduling.sequence import Sequence, Update
 from lockstep_generator.scheduling.step import Commit, Step
 from lockstep_generator.speculation.acceptance import accept
 from lockstep_generator.speculation.predictor import Predictor
@@ -177,6 +177,7 @@ class Engine:
 
     def _execute(self, step: Step) -> None:
         table = self.scheduler.table
+        self.scheduler.retention.prepare(step)
         self._executor.launch(step.plan(table))
         table.edits_arrived()
         self._executor.sample(step.masks(table))
@@ -194,18 +195,18 @@ class Engine:
 
         The guesses are left out: the fault may be theirs, and a guess must fail nothing.
         """
-        updates, counts = [], failed.ends - failed.starts
-        for chunk, sequence in enumerate(failed.sequences):
-            if sequence.state is not State.RUNNING:
-                continue
-            step = Step.of(self.scheduler.table, failed.slots[[chunk]], counts[[chunk]])
-            try:
-                self._execute(step)
-                outputs = self._executor.collect()
-            except Exception as cause:
-                self._executor.check_device()
-                self.scheduler.remove(sequence)
-                updates.append(Update(sequence, error=report(cause)))
-            else:
-                updates += self._finish(self._commit(step, outputs))
+        updates, scheduler = [], self.scheduler
+        scheduler.retention.recover()
+        for sequence, end in zip(failed.sequences, failed.ends.tolist(), strict=True):
+            while step := scheduler.schedule_alone(sequence, end):
+                try:
+                    self._execute(step)
+                    outputs = self._executor.collect()
+                except Exception as cause:
+                    self._executor.check_device()
+                    scheduler.remove(sequence)
+                    scheduler.retention.recover()
+                    updates.append(Update(sequence, error=report(cause)))
+                else:
+                    updates += self._finish(self._commit(step, outputs))
         return updates

@@ -26,6 +26,8 @@ def updates_of(commit: Commit) -> list[Update]:
             sequence.guesses += guesses
             sequence.kept_guesses += kept_guesses
             update = Update(sequence, sequence.scores_to_send(), tokens[start:end])
+            if scores.experts is not None and not sequence.request.return_routed_experts:
+                update.tokens = [token._replace(experts=None) for token in update.tokens]
             if sequence.prediction and update.tokens:
                 update.tokens = _mark_predicted(sequence, update.tokens)
             if finished:

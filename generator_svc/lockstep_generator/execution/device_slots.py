@@ -27,7 +27,7 @@ class DeviceSlots:
         host = layout.views(words, np)
         for slot, request in enumerate(requests):
             ids = (*request.prompt_ids, *request.resumed_ids)
-            host.tokens[slot, : len(ids)] = ids
+            host.tokens[slot, : len(ids)], host.known[slot] = ids, len(ids)
             write_request(host, slot, request, limits)
         slots = cls(layout, device)
         slots._words.copy_(torch.from_numpy(words))

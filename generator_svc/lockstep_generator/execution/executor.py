@@ -1,5 +1,8 @@
 """The two ways to end a pass: the target's, which samples and scores, and the draft's."""
 
+from typing import Any
+
+import numpy as np
 import torch
 
 from lockstep._service.hub import first_line
@@ -15,23 +18,26 @@ from lockstep_generator.models.decoder import Decoder
 
 
 class TargetExecutor(ModelRunner):
-    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: int) -> None:
+    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: Any) -> None:
         super().__init__(decoder, slots, **sizes)
         # Results of either type lie side by side as 32-bit words, so that they come back together.
         self._columns = self._new_words(5, self.max_rows)
         self._tops = self._new_words(2, self.max_rows, max(1, slots.layout.limits.max_logprobs))
-        self._alternatives = 0
+        self._alternatives, self._wants_experts = 0, False  # Of the pass under way.
 
     def launch(self, plan: Plan) -> None:
         super().launch(plan)
-        self._alternatives = int(plan.alternatives.max(initial=0))
+        self._alternatives, self._wants_experts = int(plan.alternatives.max(initial=0)), plan.routed
 
     def collect(self) -> Outputs:
         columns, tops = download(
             self._columns, self._tops[:, : self._outputs, : self._alternatives]
         )
         ids, next_ids, logprobs, ranks, _ = columns[:, : self._outputs]
-        return Outputs(Scores.of(ids, logprobs, ranks, tops[0], tops[1]), next_ids)
+        experts = None
+        if self._wants_experts:
+            experts = download(self._routed[: self._outputs])[0].astype(np.uint16)
+        return Outputs(Scores.of(ids, logprobs, ranks, tops[0], tops[1], experts), next_ids)
 
     def check_device(self) -> None:
         """After some faults, such as a bad address, CUDA fails every later call of the process."""
@@ -56,7 +62,7 @@ class TargetExecutor(ModelRunner):
 class DraftExecutor(ModelRunner):
     """It writes each sample into its slot, so the next pass needs nothing from the host."""
 
-    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: int) -> None:
+    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: Any) -> None:
         super().__init__(decoder, slots, **sizes)
         self._ids, margins = self._new_words(2, self.max_rows)
         self._margins = margins.view(torch.float32)

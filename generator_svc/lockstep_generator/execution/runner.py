@@ -39,11 +39,27 @@ class ModelRunner(ABC):
     """A pass is `launch`, `sample`, then a subclass's `collect`. On a GPU only the last waits."""
 
     def __init__(
-        self, decoder: Decoder, slots: DeviceSlots, *, pages: int, max_rows: int, max_length: int
+        self,
+        decoder: Decoder,
+        slots: DeviceSlots,
+        *,
+        pages: int,
+        max_rows: int,
+        max_length: int,
+        window_pages: int | None = None,
+        snapshots: int = 0,
     ) -> None:
         self.kernels, self.slots, self.max_rows = decoder.kernels, slots, max_rows
         self.max_length = min(max_length, decoder.config.context_length)
-        self._model = decoder.allocate(pages=pages, max_rows=max_rows, max_length=self.max_length)
+        self._model = decoder.allocate(
+            pages=pages,
+            max_rows=max_rows,
+            max_length=self.max_length,
+            window_pages=window_pages,
+            places=slots.layout.count + snapshots,
+        )
+        self.is_recurrent = decoder.config.is_recurrent
+        self._routed = self._new_words(max_rows, decoder.routed.width)  # Each output's experts.
         self._plan = self._new_words(_FIELDS, max_rows).fill_(PADDING)
         # A draft's vocabulary may be padded to another size than the target's.
         width = min(slots.layout.limits.vocab_size, decoder.config.vocab_size)
@@ -79,6 +95,8 @@ class ModelRunner(ABC):
         self._plan.view(-1).copy_(sent[:size])
         if edits := plan.edits.shape[1]:
             self.slots.edit(sent[size : size + edits], sent[size + edits :])
+        for source, target in plan.state_copies:
+            self._model.copy_state(source, target)
         self._adapted = plan.adapted and self._has_adapters
         self._graph(self._adapted, None, rows)()
 
@@ -117,7 +135,7 @@ class ModelRunner(ABC):
     def _piece(self, adapted: bool, first: int, count: int) -> None:
         outputs = slice(first, first + count)
         fields, logits = self._plan[:, outputs], self._logits[:count]
-        self._model.logits(fields[_ROW], logits, adapted)
+        self._model.logits(fields[_ROW], logits, adapted, routed=self._routed[outputs])
         rows, sampled = (
             Rows(fields[slots], fields[_OUTPUT_POSITION]) for slots in (_OUTPUT_SLOT, _SAMPLED_SLOT)
         )

@@ -9,17 +9,17 @@ them can be captured once and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.data import slots
 from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack
-from lockstep_generator.kernels.sources import Encoding, WeightSource
-
-Activation = Literal["silu", "gelu"]  # GELU in its tanh form.
-
+from lockstep_generator.kernels.matrix import Activation, Matrix
+from lockstep_generator.kernels.recurrence import DeltaShape, DeltaWeights
+from lockstep_generator.kernels.routing import Router, Routing
+from lockstep_generator.kernels.sources import WeightSource
 
 Slots: TypeAlias = slots.Slots[Tensor]
 
@@ -43,65 +43,24 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Matrix:
-    """A weight matrix in the layout that its backend likes."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
-    gated: bool = False
-    bias: Tensor | None = None
-    activation: Activation | None = None
-    encoding: Encoding | None = None  # Where it is quantized. So are the next two.
-    tables: tuple[Tensor, ...] = ()  # Scales and the like, where they are not within `data`.
-    order: Tensor | None = None
-
-
-class MatrixForm(NamedTuple):
-    """All of a matrix but its values: what a backend needs to know to allocate it."""
-
-    outputs: int
-    inputs: int
-    dtype: torch.dtype | None  # It has this or, where it is quantized, an encoding.
-    encoding: Encoding | None
-    gated: bool
-    biased: bool
-    activation: Activation | None
-
-    @classmethod
-    def of(
-        cls,
-        weight: WeightSource,
-        gate: WeightSource | None,
-        bias: Tensor | None,
-        activation: Activation | None,
-    ) -> Self:
-        """From the arguments of `Kernels.pack`."""
-        outputs, inputs = weight.values.shape
-        dtype = None if weight.encoding else weight.values.dtype
-        gated, biased = gate is not None, bias is not None
-        activation = activation or ("silu" if gated else None)
-        return cls(outputs, inputs, dtype, weight.encoding, gated, biased, activation)
-
-    @classmethod
-    def held_by(cls, matrix: Matrix) -> Self:
-        dtype, biased = None if matrix.encoding else matrix.data.dtype, matrix.bias is not None
-        shape = matrix.outputs, matrix.inputs, dtype, matrix.encoding
-        return cls(*shape, matrix.gated, biased, matrix.activation)
-
-    def matching(self, matrix: Matrix) -> Matrix:
-        """The matrix, if it has this form."""
-        if (held := MatrixForm.held_by(matrix)) != self:
-            raise ValueError(f"Weights of {self} cannot replace those of {held}.")
-        return matrix
-
-
-@dataclass(frozen=True)
 class HeadNorms:
     """An RMS norm over each head of the queries and of the keys, before they are rotated."""
 
     weights: Tensor  # float32 [2, head_dim]: the queries', then the keys'
     epsilon: float
+
+
+class AttentionOptions(NamedTuple):
+    window: int | None = None  # A query at position p sees only the positions above p - window.
+    scale: float | None = None  # Of the scores, in place of 1/√head_dim.
+    norms: HeadNorms | None = None
+    cap: float | None = None  # A scaled score s becomes cap·tanh(s / cap).
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, with no value.
+    # Where these heads are one rank's share: the query and key-value heads of the whole layer.
+    whole_heads: tuple[int, int] | None = None
+
+
+PLAIN_ATTENTION = AttentionOptions()
 
 
 @dataclass(frozen=True)
@@ -167,9 +126,9 @@ class Kernels(ABC):
     ) -> Matrix:
         """Copy an [outputs, inputs] weight into this backend's layout.
 
-        A `gate` has the weight's form. It goes with an `activation`, SiLU unless given, and with
-        no `bias` (float32). `into` is a matrix of the same form, which is overwritten and
-        returned: no address changes, so whatever was captured with it uses the new values.
+        A `gate` has the weight's form, and goes with an `activation`, SiLU unless given. `bias` is
+        float32, and starts with the gate's. `into` is a matrix of the same form, which is
+        overwritten and returned: no address changes, so what was captured uses the new values.
         """
 
     @abstractmethod
@@ -192,8 +151,9 @@ class Kernels(ABC):
         out: Tensor,
         scale: float = 1.0,
         learned: Tensor | None = None,
+        first_id: int = 0,
     ) -> None:
-        """Look up each row's token and scale it. An id that the table lacks gives zeros.
+        """Look up each row's token and scale it. An id that the table lacks gives zero bits.
 
         `learned` is float32 [length, width], and its row for the position is added.
         """
@@ -212,7 +172,7 @@ class Kernels(ABC):
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, *, add: bool = False
     ) -> None:
-        """Write, or add, the norm of every row. `x` and `weight` are float32."""
+        """Write, or add, the norm of every row. `weight` is float32, and `out` may be `x`."""
 
     @abstractmethod
     def layer_norm(
@@ -239,17 +199,51 @@ class Kernels(ABC):
         slots: Slots,
         rows: Rows,
         out: Tensor,
-        window: int | None = None,
-        scale: float | None = None,
-        norms: HeadNorms | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
         """Rotate queries and keys, store every row's keys and values, then attend causally.
 
         Keys and values are always read back from the cache. `qkv` is overwritten.
-        `rotary` is float32 [length, head_dim]: cosines, then sines.
-        With a `window`, a query at position p sees only the positions above p - window.
-        `scale` multiplies the scores, and is 1/√head_dim unless given.
+        `rotary` is float32 [length, the first dimensions of a head]: cosines, then sines.
         """
+
+    @abstractmethod
+    def delta_net(
+        self,
+        projected: Tensor,
+        shape: DeltaShape,
+        weights: DeltaWeights,
+        epsilon: float,
+        states: Tensor,
+        slots: Slots,
+        rows: Rows,
+        out: Tensor,
+    ) -> None:
+        """Convolve, apply the gated delta rule, then norm and gate each head (recurrence.py).
+
+        `states` is float32 [slots, state_words]. A slot's rows start at position 0,
+        or else between the end of its last pass's known rows and the end of that pass.
+        """
+
+    @abstractmethod
+    def route(self, logits: Tensor, router: Router, bias: Tensor | None, out: Routing) -> None:
+        """Choose each row's experts, and sort the pairs. They are valid even for NaN logits."""
+
+    @abstractmethod
+    def expert_linear(self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor) -> None:
+        """`linear` for each sorted pair, with its expert's part of the matrix."""
+
+    @abstractmethod
+    def combine(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        """Add to each row the weighted sum of its sorted pairs' results. Both are float32."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        """Multiply `x` in place by the sigmoid of `gate`, which is as wide or has one column."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replace float32 `x` by cap·tanh(x / cap)."""
 
     @abstractmethod
     def sample(
@@ -283,11 +277,15 @@ class Kernels(ABC):
         """Score one id a row, and list as many of the best as `alternatives` (int32) says."""
 
     @abstractmethod
+    def enqueue(self, operation: Callable[[], object]) -> None:
+        """Run torch's own operations, such as a collective, as if they were a kernel."""
+
+    @abstractmethod
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         """Record the kernels that `run` calls, and return what replays them.
 
-        `run` must do nothing else, and the caller keeps its tensors alive. The kernels may also
-        be run now, so running them twice must do no harm.
+        `run` must do nothing else, and the caller keeps its tensors alive. A backend with
+        `graph_sizes` may also run the kernels now, so that must do no harm.
         """
 
     @abstractmethod

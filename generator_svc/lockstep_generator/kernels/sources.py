@@ -109,6 +109,16 @@ def split(weight: Source, outputs: list[int]) -> list[Source]:
     return [take_outputs(weight, slice(end - n, end)) for n, end in zip(outputs, ends, strict=True)]
 
 
+def with_outputs(weight: Source, outputs: int) -> Source:
+    """Padded with weights of zero."""
+
+    def padded(name: str) -> Tensor:
+        own: Tensor = getattr(weight, name)
+        return torch.cat([own, own.new_zeros(outputs - len(own), own.shape[1])])
+
+    return weight if len(weight.values) == outputs else _with(weight, padded)
+
+
 def dequantized(weight: WeightSource) -> Tensor:
     """What the source means, as float32 [outputs, inputs]."""
     values = weight.values.float()

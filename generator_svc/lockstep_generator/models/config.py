@@ -12,8 +12,9 @@ from lockstep_generator.models.families import FAMILIES
 from lockstep_generator.models.families.base import Family
 from lockstep_generator.models.files import read_json
 from lockstep_generator.models.formats.schemes import read_scheme
+from lockstep_generator.models.rotary import fixed_longrope
 
-# In any family, these must be absent, null or false.
+# Unless a family reads them, these must be absent, null or false.
 _REFUSED = (
     "quantization",
     "compression_config",
@@ -34,7 +35,8 @@ _REFUSED = (
 )
 
 
-def read_config(name: str, folder: Path) -> ModelConfig:
+def read_config(name: str, folder: Path, max_model_len: int | None = None) -> ModelConfig:
+    """`max_model_len` is the flag's value, which chooses the factors of `longrope`."""
     if not (folder / "config.json").is_file():
         hint = adapter_hint(name, folder) or gguf_hint(name, folder)
         raise StartupError(f"The model {name!r} has no config.json.{hint}")
@@ -44,7 +46,7 @@ def read_config(name: str, folder: Path) -> ModelConfig:
         for part in (stored, stored.get("text_config") or {}):
             _refuse_options(name, part, family)
         read_scheme(name, stored)  # To refuse it before its weights are downloaded.
-        return _describe(stored, family, folder)
+        return _describe(stored, family, folder, max_model_len)
     except StartupError:
         raise
     except Exception as error:  # transformers raises many kinds for a wrong value.
@@ -66,17 +68,22 @@ def _family(name: str, stored: dict[str, Any]) -> Family:
 
 
 def _refuse_options(name: str, stored: dict[str, Any], family: Family) -> None:
-    options = [option for option in (*_REFUSED, *family.refused) if stored.get(option)]
+    refused = (option for option in (*_REFUSED, *family.refused) if option not in family.reads)
+    options = [option for option in refused if stored.get(option)]
     if stored.get("is_causal") is False:
         options.append("is_causal")
     if options:
         raise StartupError(f"The model {name!r} sets {options[0]}, which is not supported.")
 
 
-def _describe(stored: dict[str, Any], family: Family, folder: Path) -> ModelConfig:
+def _describe(
+    stored: dict[str, Any], family: Family, folder: Path, length: int | None
+) -> ModelConfig:
     from transformers import CONFIG_MAPPING  # Slow to import, and a refusal does not need it.
 
     config: Any = CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+    if (rope := getattr(config, "rope_parameters", None)) and rope.get("rope_type") == "longrope":
+        config.rope_parameters = fixed_longrope(rope, config.max_position_embeddings, length)
     model = family.describe(config)
     stated = stored.get("eos_token_id", config.get_text_config().eos_token_id)
     return replace(model, end_token_ids=end_token_ids(folder, stated, model.vocab_size))

@@ -1,5 +1,6 @@
 """Chains a model's blocks. It knows no family, and no kind of mixer or feed-forward block."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
@@ -14,6 +15,7 @@ from lockstep_generator.models.adapters.store import AdapterStore
 from lockstep_generator.models.adapters.targets import Targets
 from lockstep_generator.models.blocks.base import (
     BlockContext,
+    Buffer,
     FeedForward,
     Mixer,
     StateContext,
@@ -26,6 +28,7 @@ from lockstep_generator.models.formats.checkpoint import Checkpoint
 from lockstep_generator.models.identity import vectors_hashed_first
 from lockstep_generator.models.residency import Destination, DryRun, Resident
 from lockstep_generator.models.rotary import rotary_table
+from lockstep_generator.models.shard import WHOLE, Shard
 from lockstep_generator.models.weights import WeightReader, first_stored
 
 # Called with a layer's output: the float32 residual [rows, hidden], which the next layer
@@ -36,11 +39,13 @@ Tap: TypeAlias = Callable[[Tensor], None]
 class _Layer(NamedTuple):
     mixer: Mixer[Any]
     feed_forward: FeedForward
+    parallel: bool
 
     def finish(self, work: Workspace) -> None:
         """All that follows the mixing, which treats each row by itself."""
+        x = self.feed_forward.read(work) if self.parallel else None
         self.mixer.finish(work)
-        self.feed_forward.forward(work)
+        self.feed_forward.finish(self.feed_forward.read(work) if x is None else x, work)
 
 
 class _Blocks(NamedTuple):
@@ -59,7 +64,12 @@ class Decoder:
         config: ModelConfig,
         checkpoint: Checkpoint,
         lora: LoraLimits = NO_ADAPTERS,
+        shard: Shard = WHOLE,
     ) -> None:
+        self.shard, self.routed = (
+            shard,
+            Buffer("routed", math.prod(config.routing_shape), torch.int32),
+        )
         self.kernels, self.config, self.dtype = kernels, config, checkpoint.dtype
         self._resident, self._targets = Resident(kernels), Targets(kernels, lora, self.dtype)
         context, self._embedding, self._layers, self._final_norm = self._read(
@@ -97,15 +107,31 @@ class Decoder:
         """
         self._read(checkpoint, self._resident, self._targets)
 
-    def allocate(self, *, pages: int, max_rows: int, max_length: int) -> "Instance":
-        tables = [rotary_table(each, max_length) for each in self.config.rotary_frequencies]
-        context = StateContext(pages, [table.to(self.kernels.device) for table in tables])
-        return Instance(
-            self,
-            [layer.mixer.new_state(context) for layer in self._layers],
-            self._new_workspace(max_rows),
-            self._new_workspace(min(max_rows, self.kernels.logit_rows)),
-        )
+    def allocate(
+        self,
+        *,
+        pages: int,
+        max_rows: int,
+        max_length: int,
+        window_pages: int | None = None,
+        places: int = 1,
+    ) -> "Instance":
+        """Sliding layers have `window_pages`, if given. Recurrent ones have so many `places` for
+        a sequence's state, of which the first are the slots'."""
+        config, device = self.config, self.kernels.device
+        tables = [
+            rotary_table(it, max_length, config.rotary_gain) for it in config.rotary_frequencies
+        ]
+        tables = [table.to(device) for table in tables]
+        words = [layer.mixer.state_words for layer in self._layers]
+        recurrent = torch.empty(places, sum(words), dtype=torch.float32, device=device)
+        states = [
+            layer.mixer.new_state(StateContext(pages, window_pages, own, tables))
+            for layer, own in zip(self._layers, recurrent.split_with_sizes(words, 1), strict=True)
+        ]
+        work = self._new_workspace(max_rows)
+        picked_work = self._new_workspace(min(max_rows, self.kernels.logit_rows))
+        return Instance(self, states, recurrent, work, picked_work)
 
     def forward(
         self, states: Sequence[Any], slots: Slots, rows: Rows, work: Workspace, tap: Tap | None
@@ -129,7 +155,7 @@ class Decoder:
         last = self._layers[-1]
         if passed.adapters is not None and work.adapters is not None:
             self.kernels.pick(passed.adapters[:, None], picks, work.adapters[:, None])
-        for buffer in (self._residual, last.mixer.mixed):
+        for buffer in (self._residual, last.mixer.mixed, *[self.routed] * (self.routed.width > 0)):
             self.kernels.pick(passed[buffer], picks, work[buffer])
         self._finish(last, work, tap)
         self._final_norm.write(work[self._residual], work[self._normed])
@@ -143,12 +169,13 @@ class Decoder:
     def _read(self, checkpoint: Checkpoint, destination: Destination, targets: Targets) -> _Blocks:
         kernels, config = self.kernels, self.config
         weights = WeightReader(kernels, checkpoint, destination, targets, _root(config, checkpoint))
-        context = BlockContext(kernels, weights, self.dtype, config.hidden_size, config.norm)
+        common = self.dtype, config.hidden_size, config.norm, self.shard, self.routed
+        context = BlockContext(kernels, weights, *common)
         return _Blocks(
             context,
             Embedding(config.embedding, context, config.vocab_size, config.context_length),
             [self._read_layer(index, context) for index in range(len(config.layers))],
-            context.read_norm(config.layout.final_norm),
+            context.read_norm(config.layout.final_norm, gain=config.embedding.logit_scale),
         )
 
     def _read_layer(self, index: int, model: BlockContext) -> _Layer:
@@ -156,19 +183,28 @@ class Decoder:
         weights = model.weights.within(f"{layout.layers}.{index}.", layout.transposed)
         for key, width in vectors_hashed_first(layer, self.config.hidden_size):
             weights.read_ahead(key, width)
-        context = replace(model, weights=weights, layer_index=index)
-        return _Layer(layer.mixer.load(context), layer.feed_forward.load(context))
+        later = math.prod(replace(self.config, layers=self.config.layers[index:]).routing_shape)
+        context = replace(
+            model, weights=weights, layer_index=index, routed_at=self.routed.width - later
+        )
+        return _Layer(layer.mixer.load(context), layer.feed_forward.load(context), layer.parallel)
 
     def _new_workspace(self, rows: int) -> Workspace:
         """One tensor for each distinct buffer, so that more layers take no more memory."""
-        buffers = [it for layer in self._layers for block in layer for it in block.buffers]
+        blocks = [block for layer in self._layers for block in (layer.mixer, layer.feed_forward)]
+        buffers = [buffer for block in blocks for buffer in block.buffers]
         tensors = {
-            buffer: self.kernels.new_activations(rows, buffer.width, buffer.dtype)
+            buffer: self._new_tensor(rows * buffer.per_row, buffer.width, buffer.dtype)
             for buffer in dict.fromkeys([self._residual, self._normed, *buffers])
         }
         if not self.adapters.limits.places:
             return Workspace(tensors)
         return Workspace(tensors, torch.zeros(rows, dtype=torch.int32, device=self.kernels.device))
+
+    def _new_tensor(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        if dtype.is_floating_point:
+            return self.kernels.new_activations(rows, width, dtype)
+        return torch.zeros(rows, width, dtype=dtype, device=self.kernels.device)
 
 
 class Instance:
@@ -178,9 +214,14 @@ class Instance:
     """
 
     def __init__(
-        self, decoder: Decoder, states: Sequence[Any], work: Workspace, picked_work: Workspace
+        self,
+        decoder: Decoder,
+        states: Sequence[Any],
+        recurrent: Tensor,
+        work: Workspace,
+        picked_work: Workspace,
     ) -> None:
-        self._decoder, self._states = decoder, states
+        self._decoder, self._states, self._recurrent = decoder, states, recurrent
         self._work, self._picked_work = work, picked_work
 
     def forward(
@@ -190,31 +231,30 @@ class Instance:
         self._decoder.forward(self._states, slots, rows, self._work.first(len(rows), adapted), tap)
 
     def logits(
-        self, picks: Tensor, out: Tensor, adapted: bool = False, tap: Tap | None = None
+        self,
+        picks: Tensor,
+        out: Tensor,
+        adapted: bool = False,
+        tap: Tap | None = None,
+        routed: Tensor | None = None,
     ) -> None:
-        """For up to `logit_rows` rows of the last forward pass. `tap` gets the last layer's."""
+        """For up to `logit_rows` rows of the last forward pass. `tap` gets the last layer's output,
+        and `routed` (int32) each row's experts, layer after layer."""
         work = self._picked_work.first(len(picks), adapted)
+        if routed is not None:
+            work = replace(work, tensors={**work.tensors, self._decoder.routed: routed})
         self._decoder.logits(self._work, picks, work, out, tap)
 
-
-def cache_bytes_a_token(kernels: Kernels, config: ModelConfig, dtype: torch.dtype) -> int:
-    return sum(layer.mixer.cache_bytes_a_token(kernels, dtype) for layer in config.layers)
-
-
-def adapter_bytes(
-    kernels: Kernels, config: ModelConfig, dtype: torch.dtype, limits: LoraLimits
-) -> int:
-    """The room that a decoder keeps for adapters: an A and a B of the highest rank everywhere."""
-    hidden, table = config.hidden_size, config.vocab_size + config.hidden_size
-    blocks = [block for layer in config.layers for block in (layer.mixer, layer.feed_forward)]
-    matrices = table + sum(block.lora_parameters_a_rank(hidden) for block in blocks)
-    embeddings = table + (config.context_length + hidden if config.embedding.positions else 0)
-    a_rank = matrices * kernels.lora_dtype(dtype).itemsize + embeddings * torch.float32.itemsize
-    return limits.places * limits.padded_rank * a_rank
+    def copy_state(self, source: int, target: int) -> None:
+        """Of every recurrent layer, from one place to another."""
+        self._recurrent[target].copy_(self._recurrent[source])
 
 
 def _root(config: ModelConfig, checkpoint: Checkpoint) -> str:
     """The prefix that this checkpoint uses."""
-    probe = f"{config.layout.layers}.0.{config.layers[0].mixer.norm}.weight"
+    norm = config.layers[0].mixer.norm
+    probe = (
+        f"{config.layout.layers}.0.{norm}.weight" if norm else f"{config.layout.final_norm}.weight"
+    )
     keys = [root + probe for root in config.layout.roots]
     return first_stored(checkpoint, keys).removesuffix(probe)

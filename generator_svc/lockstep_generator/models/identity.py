@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
 from lockstep_generator.models.description import LayerConfig, ModelConfig
 
 _FLAT_FIELDS: Mapping[str, str] = {
@@ -35,6 +37,8 @@ def identity(config: ModelConfig) -> str:
 def vectors_hashed_first(layer: LayerConfig, hidden_size: int) -> list[tuple[str, int]]:
     """Keys and widths. Weights are hashed as they are read, which is block by block but for these:
     in released fingerprints, a layer with two post-norms starts with its optional norms."""
+    if not (isinstance(layer.mixer, AttentionConfig) and isinstance(layer.feed_forward, MlpConfig)):
+        return []
     post_norms = layer.mixer.post_norm, layer.feed_forward.post_norm
     if not all(post_norms):
         return []
@@ -76,20 +80,21 @@ def _is_flat(config: ModelConfig) -> bool:
         if known is None or not _in_use(part).keys() <= set(known.split()):
             return False
     first, last_table = config.layers[0], len(config.rotary_frequencies) - 1
-    full = replace(first.mixer, window=None, rotary_table=0)
-    sliding = replace(first.mixer, window=_window(config), rotary_table=last_table)
+    mixers = config.blocks(AttentionConfig)
+    full = replace(mixers[0], window=None, rotary_table=0)
+    sliding = replace(mixers[0], window=_window(config), rotary_table=last_table)
     return last_table < 2 and all(
-        layer == replace(first, mixer=sliding if layer.mixer.window else full)
-        for layer in config.layers
+        layer == replace(first, mixer=sliding if mixer.window else full)
+        for layer, mixer in zip(config.layers, mixers, strict=True)
     )
 
 
 def _window(config: ModelConfig) -> int | None:
-    return next((layer.mixer.window for layer in config.layers if layer.mixer.window), None)
+    return next((it.window for it in config.blocks(AttentionConfig) if it.window), None)
 
 
 def _flat_record(config: ModelConfig) -> str:
-    attention, mlp = config.layers[0].mixer, config.layers[0].feed_forward
+    attention, mlp = config.blocks(AttentionConfig)[0], config.blocks(MlpConfig)[0]
     embedding, layout, norm = config.embedding, config.layout, config.norm
     post_norms = attention.post_norm, mlp.post_norm
     names = {
@@ -125,7 +130,7 @@ def _flat_record(config: ModelConfig) -> str:
         *(embedding.scale, norm.layer_norm, norm.offset, mlp.activation, mlp.gated),
         tuple(role for role, biased in biases.items() if biased),
         *(attention.score_scale, attention.scale_by_depth, _window(config)),
-        tuple(index for index, layer in enumerate(config.layers) if layer.mixer.window),
+        tuple(index for index, it in enumerate(config.blocks(AttentionConfig)) if it.window),
         sliding_frequencies[0] if sliding_frequencies else None,
     )
     named = ", ".join(f"{role}={name!r}" for role, name in names.items())

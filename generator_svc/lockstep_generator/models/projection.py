@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import Kernels, Matrix
+from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.kernels.lora import Lora, LoraStack
+from lockstep_generator.kernels.matrix import Matrix
 
 
 class Projection:

@@ -6,12 +6,14 @@ the same order and give it the same digest. They differ only in their `Destinati
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from lockstep._service.startup import StartupError
-from lockstep_generator.kernels.interface import Activation, Kernels, Matrix, MatrixForm
+from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.matrix import Activation, Matrix, MatrixForm
 from lockstep_generator.kernels.sources import WeightSource, stack
 
 
@@ -23,6 +25,7 @@ class Unpacked(NamedTuple):
     gate: WeightSource | None = None
     bias: Tensor | None = None
     activation: Activation | None = None
+    whole_outputs: int | None = None
 
     @property
     def form(self) -> MatrixForm:
@@ -30,8 +33,11 @@ class Unpacked(NamedTuple):
         return first._replace(outputs=sum(len(part.values) for part in self.parts))
 
     def pack(self, kernels: Kernels, into: Matrix | None = None) -> Matrix:
-        _, parts, gate, bias, activation = self
-        return kernels.pack(stack(parts), gate=gate, bias=bias, activation=activation, into=into)
+        _, parts, gate, bias, activation, whole_outputs = self
+        matrix = kernels.pack(stack(parts), gate=gate, bias=bias, activation=activation, into=into)
+        if into or whole_outputs in (None, self.form.outputs):
+            return matrix
+        return replace(matrix, whole_outputs=whole_outputs)
 
 
 class Destination(ABC):

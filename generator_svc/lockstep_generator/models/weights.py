@@ -8,13 +8,16 @@ import torch
 from torch import Tensor
 
 from lockstep._service.startup import StartupError
-from lockstep_generator.kernels.interface import Activation, Kernels, Matrix
-from lockstep_generator.kernels.sources import WeightSource, split
-from lockstep_generator.models.adapters.targets import Module, Targets
+from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.kernels.matrix import Activation, Matrix
+from lockstep_generator.kernels.sources import WeightSource, take_outputs
+from lockstep_generator.models.adapters.targets import Targets
 from lockstep_generator.models.formats.checkpoint import Checkpoint
 from lockstep_generator.models.fusion import alike_runs, in_common_form
+from lockstep_generator.models.modules import Module, gate_and_up
 from lockstep_generator.models.projection import FusedProjection, Projection
 from lockstep_generator.models.residency import Destination, Unpacked
+from lockstep_generator.models.shard import Split
 
 
 @dataclass(frozen=True)
@@ -59,76 +62,85 @@ class WeightReader:
     def dense(self, name: str, *shape: int) -> Tensor:
         return self.place(name, self.read(name, *shape))
 
-    def table(self, whole_key: str, modules: Sequence[str], vocab_size: int, width: int) -> Matrix:
+    def first_stored(self, names: Sequence[str], suffix: str = "") -> str:
+        """Of the names that transformers has given one weight."""
+        return next((it for it in names if self.key(it + suffix) in self.checkpoint), names[0])
+
+    def table(self, whole_key: str, modules: Sequence[str], ids: Split, width: int) -> Matrix:
         """An embedding or a head, or where they are tied, both `modules`."""
-        self.shapes[whole_key] = vocab_size, width
-        weight = self.checkpoint.matrix(whole_key, vocab_size, width)
+        self.shapes[whole_key] = ids.width, width
+        weight = self.checkpoint.matrix(whole_key, ids.width, width)
         self.targets.note_table(modules, weight)
-        return self.destination.matrix(modules[0], Unpacked(whole_key, [weight]))
+        own = Unpacked(whole_key, [take_outputs(weight, ids.own)], whole_outputs=ids.width)
+        return self.destination.matrix(modules[0], own)
 
     def linear(
         self,
         name: str,
-        outputs: int,
+        outputs: Split,
         inputs: int,
         bias: bool = False,
         activation: Activation | None = None,
     ) -> Projection:
-        modules = [Module(name, outputs)]
-        parts = self._sources(modules, inputs)
-        biases = self.read(f"{name}.bias", outputs) if bias else None
-        return self._projection(modules, parts, bias=biases, activation=activation)
+        modules = [Module.of(name, outputs)]
+        parts, biases = self._sources(modules, inputs), self._biases(modules, bias)
+        return self._projection(modules, outputs.width, parts, biases, activation=activation)
 
     def fused_linear(
-        self, names: Sequence[str], outputs: list[int], inputs: int, bias: bool = False
+        self, modules: Sequence[Module], inputs: int, bias: bool = False
     ) -> FusedProjection:
-        """Projections of one input. One name for several `outputs` is stored fused."""
-        modules = _modules(names, outputs)
-        sources = self._sources(modules, inputs)
-        biases = [self.read(f"{name}.bias", size) for name, size in modules if bias]
-        runs = alike_runs(sources)
+        """Projections of one input."""
+        sources, biases = self._sources(modules, inputs), self._biases(modules, bias)
+        runs = [(modules[at], sources[at], biases[at]) for at in alike_runs(sources)]
         parts = [
-            self._projection(modules[at], sources[at], bias=torch.cat(biases[at]) if bias else None)
-            for at in runs
+            self._projection(run, sum(it.outputs for it in run), weights, its_biases)
+            for run, weights, its_biases in runs
         ]
-        return FusedProjection(parts, [sum(it.outputs for it in modules[at]) for at in runs])
+        return FusedProjection(parts, [sum(it.width for it in run) for run, _, _ in runs])
 
     def gated_linear(
-        self, names: Sequence[str], outputs: int, inputs: int, activation: Activation
+        self, names: Sequence[str], outputs: Split, inputs: int, bias: bool, activation: Activation
     ) -> Projection:
         """A gate and an up projection, stored apart or fused."""
-        modules = _modules(names, [outputs] * 2)
-        parts = self._sources(modules, inputs)
-        pair = in_common_form(parts) if len(parts) == 2 else split(parts[0], [outputs] * 2)
-        if pair is None:
+        modules = gate_and_up(names, outputs)
+        if (pair := in_common_form(self._sources(modules, inputs))) is None:
             raise StartupError(
                 f"{self.key(names[0])} and {names[1]} run as one matmul, but they are quantized "
                 "in ways that have no common form: only one is quantized, or their number types, "
                 "groups or act-orders differ."
             )
-        gate, up = pair
-        return self._projection(modules, [up], gate=gate, activation=activation)
+        (gate, up), biases = pair, self._biases(modules, bias)
+        return self._projection(modules, outputs.width, [up], biases, gate, activation)
+
+    def source(self, name: str, outputs: int, inputs: int) -> WeightSource:
+        key = self.key(f"{name}.weight")
+        self.shapes[key] = (inputs, outputs) if self.transposed else (outputs, inputs)
+        return self.checkpoint.matrix(key, outputs, inputs, self.transposed)
 
     def _projection(
         self,
         modules: Sequence[Module],
+        whole_outputs: int,
         parts: Sequence[WeightSource],
+        biases: list[Tensor],
         gate: WeightSource | None = None,
-        bias: Tensor | None = None,
         activation: Activation | None = None,
     ) -> Projection:
-        weight = Unpacked(self.key(f"{modules[0].name}.weight"), parts, gate, bias, activation)
-        scoped = [Module(self.scope + name, outputs) for name, outputs in modules]
+        key, bias = self.key(f"{modules[0].name}.weight"), torch.cat(biases) if biases else None
+        scoped = [module._replace(name=self.scope + module.name) for module in modules]
+        weight = Unpacked(key, parts, gate, bias, activation, whole_outputs)
         matrix = self.destination.matrix(scoped[0].name, weight)
         return Projection(self.kernels, matrix, self.targets.on_matrix(matrix, scoped))
 
     def _sources(self, modules: Sequence[Module], inputs: int) -> list[WeightSource]:
-        sources = []
-        for name, outputs in modules:
-            key = self.key(f"{name}.weight")
-            self.shapes[key] = (inputs, outputs) if self.transposed else (outputs, inputs)
-            sources.append(self.checkpoint.matrix(key, outputs, inputs, self.transposed))
-        return sources
+        whole = {name: self.source(name, size, inputs) for name, size in _stored(modules).items()}
+        return [take_outputs(whole[module.name], module.kept) for module in modules]
+
+    def _biases(self, modules: Sequence[Module], biased: bool) -> list[Tensor]:
+        if not biased:
+            return []
+        whole = {name: self.read(f"{name}.bias", size) for name, size in _stored(modules).items()}
+        return [whole[module.name][module.kept] for module in modules]
 
 
 def first_stored(checkpoint: Checkpoint, keys: Sequence[str]) -> str:
@@ -136,6 +148,6 @@ def first_stored(checkpoint: Checkpoint, keys: Sequence[str]) -> str:
     return next((key for key in keys if key in checkpoint), keys[0])
 
 
-def _modules(names: Sequence[str], outputs: list[int]) -> list[Module]:
-    sizes = [sum(outputs)] if len(names) == 1 else outputs
-    return [Module(*pair) for pair in zip(names, sizes, strict=True)]
+def _stored(modules: Sequence[Module]) -> dict[str, int]:
+    """Their outputs by name, so that each is read once."""
+    return {module.name: module.outputs for module in modules}

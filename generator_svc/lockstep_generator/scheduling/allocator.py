@@ -6,6 +6,7 @@ from lockstep_generator.data.slots import PAGE_SIZE, pages_for
 from lockstep_generator.scheduling.fair_queue import FairQueue, Group
 from lockstep_generator.scheduling.pages import PagePool
 from lockstep_generator.scheduling.prefix_cache import Match, PrefixCache
+from lockstep_generator.scheduling.retention import Retention
 from lockstep_generator.scheduling.sequence import Sequence, State
 from lockstep_generator.scheduling.slot_table import SlotTable
 
@@ -19,13 +20,19 @@ _PagesInFlight = dict[bytes, int]  # The keys of pages being computed, each with
 
 class Allocator:
     def __init__(
-        self, table: SlotTable, pool: PagePool, cache: PrefixCache, queue: FairQueue
+        self,
+        table: SlotTable,
+        pool: PagePool,
+        cache: PrefixCache,
+        queue: FairQueue,
+        retention: Retention,
     ) -> None:
         self._table, self._pool, self._cache, self._queue = table, pool, cache, queue
-        self.preemptions = 0
+        self._retention, self.preemptions = retention, 0
 
     def release(self, sequence: Sequence) -> None:
         if sequence.state is State.RUNNING:
+            self._retention.release(sequence)
             self._table.vacate(sequence)
             self._pool.release(sequence.pages)
             sequence.pages = []
@@ -131,6 +138,7 @@ class Allocator:
         sequence.awaited_page, sequence.pages_needed = None, 0
         self._queue.start(sequence)
         self._table.occupy(sequence, match.computed, group.arrival)
+        self._retention.start(sequence, match.computed, match.cached)
         return True
 
     def _page_victims(

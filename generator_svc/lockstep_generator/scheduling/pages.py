@@ -30,6 +30,10 @@ class Page:
     key: bytes | None = None
     scores: Scores | None = None  # Of its own tokens, at `scored_at`.
     scored_at: float = 1.0  # A temperature.
+    # Its place in the sliding layers' cache, for as long as it has one (windows.py).
+    window_place: int | None = None
+    window_holders: int = 0
+    window_filled: bool = False
 
 
 class PagePool:

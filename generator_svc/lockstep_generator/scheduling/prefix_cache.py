@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lockstep_generator.data.scores import Scores
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.scheduling.pages import Page, PagePool
+from lockstep_generator.scheduling.retention import Retention
 from lockstep_generator.scheduling.sequence import Sequence
 
 
@@ -16,13 +17,13 @@ from lockstep_generator.scheduling.sequence import Sequence
 class Match:
     pages: list[Page]
     next_to_score: int  # The first prompt token that has no score yet, here or in the sequence.
-    computed: int  # Where computing starts.
+    cached: int  # How many positions the pages spare it.
+    computed: int  # Where computing starts. Sliding and recurrent layers may put that earlier.
 
 
 class PrefixCache:
-    def __init__(self, pool: PagePool, enabled: bool) -> None:
-        self._pool = pool
-        self._enabled = enabled
+    def __init__(self, pool: PagePool, enabled: bool, retention: Retention) -> None:
+        self._pool, self._enabled, self._retention = pool, enabled, retention
 
     def match(self, sequence: Sequence) -> Match:
         pages: list[Page] = []
@@ -37,7 +38,8 @@ class PrefixCache:
             scored = min(scored - scored % PAGE_SIZE + PAGE_SIZE, prompt_length)
         # A token is scored, or chosen, from the logits of the position before it.
         first_needed = scored if scored < prompt_length else len(sequence.ids)
-        return Match(pages, scored, min(len(pages) * PAGE_SIZE, first_needed - 1))
+        cached = min(len(pages) * PAGE_SIZE, first_needed - 1)
+        return Match(pages, scored, cached, self._retention.resume_at(sequence, pages, cached))
 
     def take_scores(self, sequence: Sequence, match: Match) -> None:
         """Give a sequence the scores that its match holds. They are shared, not copied."""
@@ -47,19 +49,21 @@ class PrefixCache:
             assert scores is not None
             # Counted from the page's end, as the first page has no score for its first token.
             scores = scores[offset - PAGE_SIZE :][: match.next_to_score - sequence.next_to_score]
-            count = sequence.request.prompt_logprobs or 0
-            sequence.unsent_scores.append(scores.with_alternatives(count))
+            sequence.unsent_scores.append(scores.as_asked(sequence.request))
             sequence.next_to_score += len(scores)
             sequence.uncached_scores = []
 
     def in_progress(self, sequence: Sequence, computed: int) -> list[bytes]:
         """The keys of the pages that a sequence which has come this far will publish next."""
         end = min(computed + 1 + PAGE_SIZE, len(sequence.ids))
-        return [sequence.key(index) for index in self._full_pages(computed, end)]
+        keys = [sequence.key(index) for index in self._full_pages(computed, end)]
+        return keys + self._retention.promised(sequence)
 
     def next_needed(self, sequence: Sequence, match: Match) -> int | None:
         """The index of the first full page that a match leaves the sequence to compute."""
-        missing = self._full_pages(match.computed + 1, len(sequence.ids))
+        if (awaited := self._retention.awaited(match.computed, match.cached)) is not None:
+            return awaited
+        missing = self._full_pages(match.cached + 1, len(sequence.ids))
         return missing[0] if missing else None
 
     def next_missing(self, sequence: Sequence, first: int) -> int | None:
@@ -93,10 +97,11 @@ class PrefixCache:
 
 
 def _has_scores(page: Page, sequence: Sequence) -> bool:
-    """At the sequence's temperature, and with as many alternatives as it wants."""
+    """At the sequence's temperature, and with all that it wants."""
     request = sequence.request
     return (
         page.scores is not None
         and page.scored_at == request.prompt_logprobs_temperature
         and page.scores.alternatives >= (request.prompt_logprobs or 0)
+        and (page.scores.experts is not None or not request.return_routed_experts)
     )

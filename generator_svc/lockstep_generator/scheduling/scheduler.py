@@ -4,17 +4,26 @@ A GPU is idle while this runs, so it works on arrays. Its only loops are over th
 start, end, are being scored or cross a page.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from lockstep.errors import LockstepError
 from lockstep_generator.data.plan import Outputs, concat_ranges, fill_in_order
 from lockstep_generator.data.scores import Scores
-from lockstep_generator.data.slots import PAGE_SIZE, Array, SlotLayout, pages_for
+from lockstep_generator.data.slots import (
+    MOST_RECURRENT_GUESSES,
+    PAGE_SIZE,
+    Array,
+    SlotLayout,
+    pages_for,
+)
 from lockstep_generator.scheduling.allocator import Allocator
 from lockstep_generator.scheduling.fair_queue import FAIR_TURN, FairQueue
 from lockstep_generator.scheduling.pages import PagePool
 from lockstep_generator.scheduling.prefix_cache import PrefixCache
-from lockstep_generator.scheduling.sequence import Sequence
+from lockstep_generator.scheduling.retention import Retention
+from lockstep_generator.scheduling.sequence import Sequence, State
 from lockstep_generator.scheduling.slot_table import SlotTable
 from lockstep_generator.scheduling.step import Accepted, Commit, Step
 from lockstep_generator.scheduling.token_budget import share_tokens
@@ -24,12 +33,21 @@ _NOT_FINITE = "The model's logits are not finite."
 
 class Scheduler:
     def __init__(
-        self, layout: SlotLayout, pages: int, step_tokens: int, prefix_cache: bool
+        self,
+        layout: SlotLayout,
+        pages: int,
+        step_tokens: int,
+        prefix_cache: bool,
+        retention: Callable[[SlotTable], Retention] = lambda _: Retention(),
+        is_recurrent: bool = False,
     ) -> None:
+        """`is_recurrent` says whether the target or the draft has recurrent layers."""
         self.table, self.pool = SlotTable(layout), PagePool(pages)
-        self._queue, self._cache = FairQueue(layout.count), PrefixCache(self.pool, prefix_cache)
+        self.retention, self._is_recurrent = retention(self.table), is_recurrent
+        self._queue = FairQueue(layout.count)
+        self._cache = PrefixCache(self.pool, prefix_cache, self.retention)
         self.running, self.waiting = self._queue.running, self._queue.waiting
-        self._allocator = Allocator(self.table, self.pool, self._cache, self._queue)
+        self._allocator = Allocator(self.table, self.pool, self._cache, self._queue, self.retention)
         self.step_tokens = step_tokens
         self._full_steps = 0
 
@@ -56,13 +74,23 @@ class Scheduler:
         self._allocator.admit(self.step_tokens)
         table = self.table
         slots = table.in_use.nonzero()[0]
-        counts = table.length[slots] - table.computed[slots]
+        if self._is_recurrent:
+            table.write_known(slots)
+        counts = self.retention.schedule(slots, table.length[slots] - table.computed[slots])
         if counts.sum() > self.step_tokens:
             self._full_steps += 1
             by_priority = self._full_steps % FAIR_TURN != 0
             counts = share_tokens(table, slots, counts, self.step_tokens, by_priority)
             slots, counts = slots[counts > 0], counts[counts > 0]
         return Step.of(table, slots, counts)
+
+    def schedule_alone(self, sequence: Sequence, end: int) -> Step | None:
+        """The next step of one sequence towards that position, if it is running and not there."""
+        slots = np.array([sequence.slot])
+        counts = np.minimum(end - self.table.computed[slots], self.step_tokens)
+        if sequence.state is not State.RUNNING or counts[0] <= 0:
+            return None
+        return Step.of(self.table, slots, self.retention.schedule(slots, counts))
 
     def room_for_guesses(self, step: Step, chunks: Array) -> Array:
         """How many more each chunk could take if no other took any.
@@ -73,6 +101,8 @@ class Scheduler:
         reach = (self.table.page_count[slots] + self.pool.available) * PAGE_SIZE
         # A sequence's final token is the bonus token of the guess before it.
         reach = np.minimum(reach, self.table.max_length[slots] - 1)
+        if self._is_recurrent:
+            reach = np.minimum(reach, step.ends[chunks] + MOST_RECURRENT_GUESSES)
         room = reach - step.ends[chunks] - step.guesses[chunks]
         fitting: Array = np.minimum(room, self.step_tokens - step.rows)
         return fitting
@@ -116,6 +146,7 @@ class Scheduler:
         deferred = filled & ~finished & step.is_decoding
         commit = Commit(step, accepted, live, failed, finished, deferred, table.admission[slots])
         self._publish(commit, filled & ~deferred)
+        self.retention.commit(step, live & ~failed)
         for chunk in (live & (finished | failed)).nonzero()[0].tolist():
             self.remove(step.sequences[chunk])
         spare = table.in_use[slots] & (table.page_count[slots] > pages_for(length))
@@ -139,8 +170,7 @@ class Scheduler:
         end = len(outputs.scores) - sum(map(len, step.scoring.values()))
         for chunk, positions in step.scoring.items():
             sequence, start, end = step.sequences[chunk], end, end + len(positions)
-            count = sequence.request.prompt_logprobs or 0
-            scores = Scores.join([outputs.scores[start:end].with_alternatives(count)])
+            scores = Scores.join([outputs.scores[start:end].as_asked(sequence.request)])
             if np.isnan(scores.logprobs).any():
                 sequence.error = LockstepError(_NOT_FINITE)
             sequence.next_to_score += len(scores)

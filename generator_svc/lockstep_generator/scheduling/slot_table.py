@@ -26,9 +26,12 @@ class SlotTable:
         self.generates, self.speculates = column(bool), column(bool)
         self.predicts = column(bool)  # Whether it speculates and has a prediction.
         self.is_scoring = column(bool)  # Whether some of its prompt is still to be scored.
-        self.alternatives = column()
+        self.alternatives, self.returns_experts = column(), column(bool)
         self.priority, self.group = column(), column()
         self.is_stop = np.zeros((layout.count, layout.limits.vocab_size), bool)
+
+        # Of recurrent states, from place to place, for the target's next pass to begin with.
+        self.state_copies: list[tuple[int, int]] = []
 
         self._layout, self._words = layout, np.zeros(layout.words, np.int32)
         self.tables: Slots[Array] = layout.views(self._words, np)
@@ -58,6 +61,7 @@ class SlotTable:
         self.predicts[slot] = request.speculate and sequence.prediction is not None
         self.is_scoring[slot] = sequence.next_to_score < sequence.prompt_length
         self.alternatives[slot] = request.logprobs
+        self.returns_experts[slot] = request.return_routed_experts
         self.priority[slot], self.group[slot] = request.priority, group
         self.is_stop[slot, list(sequence.stop_ids)] = True
 
@@ -95,6 +99,13 @@ class SlotTable:
 
     def write_tokens(self, slots: Array, positions: Array, ids: Array) -> None:
         self._write(self._layout.extents.tokens, slots, positions, ids)
+
+    def write_window_pages(self, slot: int, first: int, places: list[int | None]) -> None:
+        columns = np.arange(first, first + len(places))
+        self._write(self._layout.extents.window_pages, np.array(slot), columns, np.array(places))
+
+    def write_known(self, slots: Array) -> None:
+        self._write(self._layout.extents.known, slots, 0, self.length[slots])
 
     def place_masks(self, slots: Array, positions: Array, counts: Array) -> None:
         """The next pass's masks come in this order: so many for each slot, from that position."""

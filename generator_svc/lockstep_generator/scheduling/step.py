@@ -77,6 +77,7 @@ class Step:
             scored.append(np.arange(first, first + len(positions)))
             count = self.sequences[chunk].request.prompt_logprobs
             alternatives.append(np.full(len(positions), count))
+        copies, table.state_copies = table.state_copies, []
         return Plan(
             slots=self.slots.repeat(counts),
             positions=concat_ranges(self.starts, counts),
@@ -85,6 +86,8 @@ class Step:
             alternatives=np.concatenate(alternatives),
             edits=table.edits(),
             adapted=table.any_adapted(self.slots),
+            routed=bool(table.returns_experts[self.slots].any()),
+            state_copies=tuple(copies),
         )
 
     def masks(self, table: SlotTable) -> list[bytes]:

@@ -21,6 +21,8 @@ class Drafter:
 
     def skip_cached(self, slots: Array) -> None:
         """Move each past the pages that the draft has computed for another sequence."""
+        if self._executor.is_recurrent:
+            return  # Its state has no snapshots.
         table, cached = self._table, self._pool.has_draft
         computed, last = table.draft_computed[slots], table.length[slots] - 1
         hits = (computed < last) & cached[table.tables.pages[slots, computed // PAGE_SIZE]]

@@ -1,6 +1,7 @@
 """Builds an engine around loaded models, and warms it up."""
 
 import time
+from functools import partial
 
 import numpy as np
 
@@ -13,7 +14,11 @@ from lockstep_generator.engine.loop import Engine
 from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.execution.executor import DraftExecutor, TargetExecutor
 from lockstep_generator.grammars.compiler import GrammarCompiler
+from lockstep_generator.scheduling.retention import Retention
 from lockstep_generator.scheduling.scheduler import Scheduler
+from lockstep_generator.scheduling.slot_table import SlotTable
+from lockstep_generator.scheduling.snapshots import Snapshots
+from lockstep_generator.scheduling.windows import Windows
 from lockstep_generator.speculation.adaptive import AdaptiveDepth
 from lockstep_generator.speculation.drafter import Drafter
 from lockstep_generator.speculation.estimates import PassCost
@@ -33,20 +38,27 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         max_model_len=capacity.max_model_len,
         max_logprobs=min(settings.max_logprobs, config.vocab_size),
         max_logit_bias=settings.max_logit_bias,
+        routing_shape=config.routing_shape,
     )
     kernels = models.target.kernels
     step_tokens = settings.max_num_batched_tokens or kernels.step_tokens
     # No more slots than tokens, so that a step can give every sequence its next token.
-    layout = SlotLayout(min(settings.max_num_seqs, step_tokens), limits, step_tokens)
+    count = min(capacity.slots or settings.max_num_seqs, settings.max_num_seqs, step_tokens)
+    layout = SlotLayout(count, limits, step_tokens, capacity.window_pages is not None)
     if layout.words >= 2**31:
         raise StartupError(
             "The tables of the running sequences would take over 8 GiB: lower --max-num-seqs, "
             "--max-model-len or --max-num-batched-tokens."
         )
-    scheduler = Scheduler(layout, capacity.pages, step_tokens, not settings.no_prefix_cache)
+    scheduler = Scheduler(
+        *(layout, capacity.pages, step_tokens, not settings.no_prefix_cache),
+        retention=partial(_retention, models),
+        is_recurrent=any(it.config.is_recurrent for it in (models.target, models.draft) if it),
+    )
     slots = DeviceSlots(layout, kernels.device)
     sizes = {"pages": capacity.pages, "max_rows": step_tokens, "max_length": limits.max_model_len}
-    target = TargetExecutor(models.target, slots, **sizes)
+    retained = {"window_pages": capacity.window_pages, "snapshots": capacity.snapshots}
+    target = TargetExecutor(models.target, slots, **sizes, **retained)
     draft = DraftExecutor(models.draft, slots, **sizes) if models.draft else None
     executors: list[TargetExecutor | DraftExecutor] = [target, draft] if draft else [target]
     for executor in executors:
@@ -77,6 +89,15 @@ def build_engine(models: Models, settings: Settings) -> Engine:
     for adapter in models.adapters:
         engine.adapters.load(adapter)
     return engine
+
+
+def _retention(models: Models, table: SlotTable) -> Retention:
+    config, capacity = models.target.config, models.capacity
+    if config.is_recurrent:
+        return Snapshots(table, capacity.snapshots, capacity.pages)
+    if capacity.window_pages:
+        return Windows(table, config.longest_window, capacity.window_pages)
+    return Retention()
 
 
 def _trial_pass(runner: TargetExecutor | DraftExecutor, rows: int, alternatives: int = 0) -> None:

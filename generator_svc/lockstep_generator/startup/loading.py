@@ -20,7 +20,7 @@ from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.kernels.lora import NO_ADAPTERS, LoraLimits
 from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.config import read_config
-from lockstep_generator.models.decoder import Decoder, adapter_bytes, cache_bytes_a_token
+from lockstep_generator.models.decoder import Decoder
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.models.formats.gguf.source import GgufSource
 from lockstep_generator.models.formats.quantizing import QuantizingCheckpoint
@@ -31,6 +31,7 @@ from lockstep_generator.models.formats.safetensors import (
 )
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 from lockstep_generator.models.identity import identity
+from lockstep_generator.models.sizes import adapter_bytes, cache_sizes
 from lockstep_generator.startup.adapters import plan_adapters
 from lockstep_generator.startup.capacity import Capacity, plan_capacity
 
@@ -91,21 +92,22 @@ class _FolderSource:
 _Source: TypeAlias = _FolderSource | GgufSource
 
 
-def _find(name: str, revision: str | None) -> _Source:
+def _find(name: str, revision: str | None, settings: Settings) -> _Source:
     """The one place that picks a format."""
     if file := fetch_gguf(name, revision):
         return GgufSource(name, file)
     folder = fetch(name, revision)
-    return _FolderSource(name, revision, folder, read_config(name, folder), vocabulary_hash(folder))
+    config = read_config(name, folder, settings.max_model_len)
+    return _FolderSource(name, revision, folder, config, vocabulary_hash(folder))
 
 
 def load_models(
     settings: Settings, kernels: Kernels, on_progress: Callable[[], None] = lambda: None
 ) -> Models:
     """`on_progress` is called after each tensor is read."""
-    target, draft = _find(settings.model, settings.revision), None
+    target, draft = _find(settings.model, settings.revision, settings), None
     if settings.draft and settings.speculate not in ("off", 0):
-        draft = _find(settings.draft, settings.draft_revision)
+        draft = _find(settings.draft, settings.draft_revision, settings)
         if draft.vocabulary_hash != target.vocabulary_hash:
             raise StartupError(
                 f"The draft {draft.name!r} has another tokenizer than {target.name!r}, so it "
@@ -117,18 +119,19 @@ def load_models(
     weights = draft_weights = quantized_as_told(stored, target.config, settings)
     weight_bytes = weights.weight_bytes
     weight_bytes += adapter_bytes(kernels, target.config, weights.dtype, lora.limits)
-    token_bytes = cache_bytes_a_token(kernels, target.config, weights.dtype)
+    sizes = cache_sizes(kernels, target.config, weights.dtype)
     if draft:
         # A model that drafts for itself shares the target's weights, so it never guesses wrong.
         if not draft.path.samefile(target.path):
             draft_weights = _draft_weights(draft, settings, kernels)
             weight_bytes += draft_weights.weight_bytes
-        token_bytes += cache_bytes_a_token(kernels, draft.config, draft_weights.dtype)
+        sizes = sizes.with_draft(cache_sizes(kernels, draft.config, draft_weights.dtype))
     # Each runner, even of shared weights, has a buffer of float32 logits.
     weight_bytes += 4 * kernels.logit_rows * target.config.vocab_size * (2 if draft else 1)
     context, free = target.config.context_length, kernels.free_memory()
+    step_tokens = settings.max_num_batched_tokens or kernels.step_tokens
     capacity = plan_capacity(
-        settings, context, free, weight_bytes, token_bytes, kernels.cache_share
+        settings, context, free, weight_bytes, sizes, kernels.cache_share, step_tokens
     )
 
     decoder = _load(kernels, target.config, weights, on_progress, lora.limits)

@@ -22,9 +22,9 @@ from lockstep_generator.models.formats.schemes.base import Scheme
 from lockstep_generator.startup.loading import Models, fingerprint, quantized_as_told
 
 # What a checkpoint may hold beside a text model's weights: buffers that older versions of
-# transformers saved, and Gemma 3's image encoder.
+# transformers saved, image encoders, and Qwen's layer that predicts further tokens.
 _NOT_WEIGHTS = re.compile(
-    r"inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector)\."
+    r"inv_freq$|\.attn\.(masked_)?bias$|(^|\.)(vision_tower|multi_modal_projector|visual|mtp)\."
 )
 
 
@@ -102,7 +102,8 @@ class WeightsUpdate:
 
         A folder with no tokenizer, as a model's `save_pretrained` writes, keeps the served one.
         """
-        served, config = self._models.target.config, read_config(name, folder)
+        served = self._models.target.config
+        config = read_config(name, folder, self._settings.max_model_len)
         ends, served_ends = config.end_token_ids, served.end_token_ids
         config = replace(config, context_length=served.context_length, end_token_ids=served_ends)
         for field, theirs, ours in _differences(config, served, ""):

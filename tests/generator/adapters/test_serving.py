@@ -10,7 +10,7 @@ from lockstep.settings import Settings
 from lockstep_generator.data.request import Request
 from lockstep_generator.kernels.lora import LoraLimits
 from lockstep_generator.models.adapters.peft import adapter_from_tensors, read_adapter
-from lockstep_generator.models.decoder import adapter_bytes
+from lockstep_generator.models.sizes import adapter_bytes
 from lockstep_generator.startup.adapters import plan_adapters
 from lockstep_generator.startup.assembly import build_engine
 from tests.support.adapters import EVERYTHING, random_adapter, write_adapter

@@ -12,12 +12,11 @@ from lockstep_generator.models.config import read_config
 from lockstep_generator.models.families import FAMILIES
 from lockstep_generator.startup.self_test import self_test
 from tests.support.engines import random_ids, random_requests, run, run_one
-from tests.support.families import WINDOW, write_config, write_family
+from tests.support.families import WINDOW, YARN, write_config, write_family
 from tests.support.models import edit_weights
 from tests.support.reference import largest_error
 
 PROMPT = random_ids(random.Random(0), 9 * WINDOW)
-YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 
 

@@ -8,7 +8,7 @@ from math import inf
 
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cpu.compiler import inline
-from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max
+from lockstep_generator.kernels.cpu.elementary import exp, load_within, row_max, soft_capped
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real, view
 from lockstep_generator.kernels.cpu.rowwise import normalize
 from lockstep_generator.kernels.cpu.tiles import (
@@ -20,7 +20,7 @@ from lockstep_generator.kernels.cpu.tiles import (
     load_runs,
     store_tile,
 )
-from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, load, store, total
+from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, lane, load, store, total
 
 ROWS_AN_ITEM = 2 * HEIGHT
 _PAGES_A_TILE = WIDTH // PAGE_SIZE
@@ -37,10 +37,13 @@ def scratch_size(max_length: int, head_dim: int) -> int:
 
 
 @inline
-def _rotate(x: Pointer, angles: Pointer, half: int, scale: float) -> None:
+def _rotate(x: Pointer, angles: Pointer, rotated: int, head_dim: int, scale: float) -> None:
+    half = rotated // 2
     for d in range(half):
         a, b, cos, sin = x[d], x[d + half], angles[d], angles[d + half]
         x[d], x[d + half] = (a * cos - b * sin) * scale, (b * cos + a * sin) * scale
+    for d in range(rotated, head_dim):
+        x[d] *= scale
 
 
 def rotate_and_store(
@@ -60,6 +63,7 @@ def rotate_and_store(
     group: int,
     head_dim: int,
     rotary: Pointer,
+    rotated: int,
     query_scale: int,
     norms: Pointer,  # [2, head_dim]
     normed: int,
@@ -68,18 +72,18 @@ def rotate_and_store(
     """One key-value head of every row, with its group of queries."""
     for row in range(rows):
         position = positions[row]
-        angles = rotary + position * head_dim
+        angles = rotary + position * rotated
         x = qkv + row * qkv_stride
         for query in range(head * group, (head + 1) * group):
             here = x + query * head_dim
             if normed:
                 normalize(here, head_dim, norms, real(epsilon), here)
-            _rotate(here, angles, head_dim // 2, real(query_scale))
+            _rotate(here, angles, rotated, head_dim, real(query_scale))
         key = x + (kv_heads * group + head) * head_dim
         value = key + kv_heads * head_dim
         if normed:
             normalize(key, head_dim, norms + head_dim, real(epsilon), key)
-        _rotate(key, angles, head_dim // 2, real(0x3F800000))
+        _rotate(key, angles, rotated, head_dim, real(0x3F800000))
         page = pages[slots[row] * pages_stride + position // PAGE_SIZE]
         start, entry = head * head_stride + page * PAGE_SIZE * head_dim, position % PAGE_SIZE
         for d in range(head_dim):
@@ -110,14 +114,16 @@ def _score(
 
 
 @inline
-def _exponentiate(scores: Pointer, length: int) -> float:
-    """Softmax's numerators, in place; returns their sum. Entries past `length` are never used."""
+def _exponentiate(scores: Pointer, length: int, sink: Pointer, has_sink: int) -> float:
+    """Softmax's numerators, in place, and its denominator. Entries past `length` are not used."""
     peak, sums = row_max(scores, length), full(0.0)
     for start in range(0, length, LANES):
         weights = exp(load_within(scores, start, length, -inf) - peak)
         store(scores + start, weights)
         sums = sums + weights
     result: float = total(sums)
+    if has_sink:
+        result += lane(exp(full(sink[0]) - peak), 0)
     return result
 
 
@@ -160,6 +166,9 @@ def attend(
     group: int,
     head_dim: int,
     window: int,
+    cap: int,  # Or 0.
+    sinks: Pointer,
+    has_sinks: int,
     stride: int,
     out: Pointer,
     out_stride: int,
@@ -198,9 +207,13 @@ def attend(
 
         _score(height, queries, head_dim, keys, offsets, longest, scores, stride)
         for q in range(height):
+            row, member = divmod(first + q, group)
+            own, length = scores + q * stride, positions[row] + 1 - base
+            for t in range(0, length if cap else 0, LANES):
+                store(own + t, soft_capped(load(own + t, LANES), real(cap)))
             for t in range(hidden):
-                scores[q * stride + t] = -inf
-            sums[q] = _exponentiate(scores + q * stride, positions[(first + q) // group] + 1 - base)
+                own[t] = -inf
+            sums[q] = _exponentiate(own, length, sinks + (head * group + member), has_sinks)
 
         for d in range(0, head_dim, WIDTH):
             _mix(height, scores, stride, values + d, head_dim, offsets, hidden, shortest, mixed)

@@ -16,6 +16,7 @@ from lockstep_generator.kernels.cpu.vectors import (
     lane,
     load,
     reinterpret,
+    store,
     to_float,
     where,
 )
@@ -56,6 +57,36 @@ def log1p(x: Vector) -> Vector:
     """log(1 + x), precise for tiny x: the quotient undoes the rounding of the sum."""
     rounded = x + 1.0
     return where(rounded == 1.0, x, log(rounded) * (x / (rounded - 1.0)))
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (exp(0.0 - x) + 1.0)
+
+
+@inline
+def soft_capped(x: Vector, cap: float) -> Vector:
+    """cap·tanh(x / cap)"""
+    return (1.0 - 2.0 / (exp((x + x) / cap) + 1.0)) * cap
+
+
+@inline
+def normal_cdf(x: Vector) -> Vector:
+    """To within 10⁻⁷, by formula 26.2.17 of Abramowitz and Stegun."""
+    t = 1.0 / fma(where(x < 0.0, 0.0 - x, x), 0.2316419, 1.0)
+    series = fma(fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937), t, -0.356563782)
+    tail = fma(series, t, 0.319381530) * t * exp(x * x * -0.5) * 0.3989422804014327
+    return where(x < 0.0, tail, 1.0 - tail)
+
+
+@inline
+def store_within(row: Pointer, start: int, length: int, values: Vector) -> None:
+    """LANES elements from `start`, but none past the row's length."""
+    if start + LANES <= length:
+        store(row + start, values)
+    else:
+        for index in range(length - start):
+            row[start + index] = lane(values, index)
 
 
 @inline

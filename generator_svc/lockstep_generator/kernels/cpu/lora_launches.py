@@ -9,8 +9,9 @@ from lockstep_generator.kernels.cpu.quantized.layout import PANEL
 from lockstep_generator.kernels.cpu.staging import Staging
 from lockstep_generator.kernels.cpu.team import Argument, Launch, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
-from lockstep_generator.kernels.interface import Matrix, Rows, Slots
+from lockstep_generator.kernels.interface import Rows, Slots
 from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack, adjacent_parts, gated_parts
+from lockstep_generator.kernels.matrix import Matrix
 
 # In place of the expand's arguments. The type compiles a matmul that has no expand in it.
 NO_LORA: tuple[Argument, ...] = (types.none, 0, 0)

@@ -1,9 +1,7 @@
 """Matmul over weights packed in panels (panels.py), whose inputs are read in order."""
 
-from math import pi, sqrt
-
+from lockstep_generator.kernels.cpu.activations import NONE, activate, gated
 from lockstep_generator.kernels.cpu.compiler import inline
-from lockstep_generator.kernels.cpu.elementary import exp
 from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
 from lockstep_generator.kernels.cpu.panels import (
     HALF,
@@ -16,6 +14,7 @@ from lockstep_generator.kernels.cpu.panels import (
 )
 from lockstep_generator.kernels.cpu.pointers import Pointer, prefetch, real
 from lockstep_generator.kernels.cpu.tiles import (
+    HEIGHT,
     WIDTH,
     Tile,
     accumulate,
@@ -23,13 +22,10 @@ from lockstep_generator.kernels.cpu.tiles import (
     load_tile,
     store_tile,
 )
-from lockstep_generator.kernels.cpu.vectors import Vector, fma, lane, load, store
+from lockstep_generator.kernels.cpu.vectors import lane, load, store
 
 WRITE, ADD, GATE = range(3)
-NONE, SILU, GELU = range(3)
-ACTIVATIONS = {None: NONE, "silu": SILU, "gelu": GELU}
-GELU_LINEAR = sqrt(8 / pi)
-GELU_CUBIC = 0.044715 * GELU_LINEAR
+_PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
 _RUN_WEIGHTS = RUN * WIDTH
 _expand = expand_for(WIDTH)
 
@@ -62,13 +58,6 @@ def _multiply(
 
 
 @inline
-def activate(x: Vector, activation: int) -> Vector:
-    """Both are x times a sigmoid, since (1 + tanh u) / 2 is the sigmoid of 2u."""
-    z = x * fma(x * x, GELU_CUBIC, GELU_LINEAR) if activation == GELU else x
-    return x / (exp(0.0 - z) + 1.0)
-
-
-@inline
 def _finish(
     sums: Pointer,
     bias: Pointer,
@@ -81,7 +70,7 @@ def _finish(
     if biased:
         store(sums, load(sums, WIDTH) + load(bias, WIDTH))
     if mode == GATE:
-        store(sums, activate(load(sums, HALF), activation) * load(sums + HALF, HALF))
+        store(sums, gated(load(sums, HALF), load(sums + HALF, HALF), activation))
     elif activation != NONE:
         store(sums, activate(load(sums, WIDTH), activation))
     if mode == ADD:
@@ -100,6 +89,19 @@ def rows_of(tile: int, tiles: int, rows: int) -> tuple[int, int]:
     """A tile's first row and its height. Heights differ by one at most."""
     height, taller = divmod(rows, tiles)
     return tile * height + min(tile, taller), height + (tile < taller)
+
+
+@inline
+def blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
+    """`linear`'s block and prefetch distance.
+
+    A few rows are bound by memory, and prefetch close ahead. Many are bound by arithmetic, and take
+    large blocks, to save their sums seldom. One tile reads each weight once, so it needs no blocks.
+    """
+    if rows <= HEIGHT:
+        return inputs, _PREFETCH_BYTES // row_bytes * WIDTH
+    block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
+    return block, block // STREAMS * WIDTH
 
 
 def interleave(
@@ -175,6 +177,7 @@ def embed(
     tokens_stride: int,
     slots: Pointer,
     positions: Pointer,
+    first_id: int,
     weights: Pointer,
     stream_stride: int,
     vocab_size: int,
@@ -186,14 +189,14 @@ def embed(
     out_stride: int,
 ) -> None:
     """Reads a column of the packed table, which a model with tied weights shares with its head."""
-    token = tokens[slots[row] * tokens_stride + positions[row]]
-    known = token < vocab_size
+    token = tokens[slots[row] * tokens_stride + positions[row]] - first_id
+    known = 0 <= token < vocab_size
     panel, column = divmod(token if known else 0, WIDTH)
     scale = real(factor)
     weights = weights + panel * panel_size(width)
     for k in range(width):
         value = lane(load(weights + input_offset(k, stream_stride), WIDTH), column) * scale
         out[row * out_stride + k] = value if known else 0.0
-    if has_learned:
+    if has_learned and known:
         for k in range(width):
             out[row * out_stride + k] += learned[positions[row] * width + k]

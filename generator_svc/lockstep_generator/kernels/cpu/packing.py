@@ -21,7 +21,7 @@ from lockstep_generator.kernels.cpu.quantized.layout import PANEL
 from lockstep_generator.kernels.cpu.quantized.packing import matrix_shape, write_panels
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
-from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
+from lockstep_generator.kernels.matrix import Activation, Matrix, MatrixForm
 from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource
 
 _HUGE_PAGE = 2**21
@@ -57,6 +57,10 @@ def _transpose(
             target[0], target[1], target[2], target[3] = a[k], b[k], c[k], d[k]
 
 
+def _panel_width(form: MatrixForm) -> int:
+    return PANEL if form.encoding else WIDTH
+
+
 class Packer:
     """Packs weights end to end in huge pages, so that streaming them rarely misses the TLB."""
 
@@ -82,15 +86,17 @@ class Packer:
         if matrix.order is not None and isinstance(weight, Grouped) and weight.order is not None:
             matrix.order.copy_(weight.order)
         if matrix.bias is not None and bias is not None:
-            matrix.bias[: form.outputs] = bias
+            by_output = list(bias[:, None].chunk(len(parts)))
+            matrix.bias.copy_(by_panel(by_output, _panel_width(form)).flatten())
         return matrix
 
     def _new_matrix(self, form: MatrixForm) -> Matrix:
-        padded = form.outputs + max(WIDTH, PANEL)
+        columns = form.outputs * (1 + form.gated)
+        padded = columns + -columns % _panel_width(form)
         bias = torch.zeros(padded, dtype=torch.float32) if form.biased else None
         described = form.outputs, form.inputs, form.gated, bias, form.activation
         if form.encoding:
-            shape = matrix_shape(form.encoding, form.outputs * (1 + form.gated), form.inputs)
+            shape = matrix_shape(form.encoding, columns, form.inputs)
             data = self._allocate(math.prod(shape)).view(torch.int8).view(shape)
             order = torch.zeros(form.inputs, dtype=torch.int32)
             return Matrix(

@@ -5,9 +5,14 @@ from math import sqrt
 import numpy as np
 
 from lockstep_generator.kernels.cpu.compiler import inline
-from lockstep_generator.kernels.cpu.elementary import load_within
+from lockstep_generator.kernels.cpu.elementary import (
+    load_within,
+    sigmoid,
+    soft_capped,
+    store_within,
+)
 from lockstep_generator.kernels.cpu.pointers import Pointer, real
-from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, total
+from lockstep_generator.kernels.cpu.vectors import LANES, fma, full, load, total
 
 
 @inline
@@ -86,3 +91,26 @@ def layer_norm(
     scale = _inverse_rms(out, width, real(epsilon))
     for column in range(width):
         out[column] = out[column] * scale * weight[column] + bias[column]
+
+
+def sigmoid_gate(
+    row: int,
+    _: Pointer,
+    x: Pointer,
+    x_stride: int,
+    width: int,
+    gate: Pointer,
+    stride: int,
+    one: int,
+) -> None:
+    """`one` says that the gate has a single column."""
+    x, gate = x + row * x_stride, gate + row * stride
+    for start in range(0, width, LANES):
+        gates = full(gate[0]) if one else load(gate + start, LANES)
+        store_within(x, start, width, load(x + start, LANES) * sigmoid(gates))
+
+
+def soft_cap(row: int, _: Pointer, x: Pointer, x_stride: int, width: int, cap: int) -> None:
+    x = x + row * x_stride
+    for start in range(0, width, LANES):
+        store_within(x, start, width, soft_capped(load(x + start, LANES), real(cap)))

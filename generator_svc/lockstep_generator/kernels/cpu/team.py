@@ -140,6 +140,10 @@ def _assist(shared: Pointer, thread: int) -> None:
         _relax(idle > 0)
 
 
+def strided(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor, tensor.stride(0)
+
+
 @dataclass(frozen=True)
 class Launch:
     kernel: Callable[..., None]

@@ -7,14 +7,17 @@ tile's splits, or each may have its own and leave the rest to `merge`: see `spli
 split that a query cannot see changes none of its bits: the weights are 0 and the rescaling is by 1.
 """
 
+import math
+
 import triton
 import triton.language as tl
 
 from lockstep_generator.kernels.cuda.cache import PAGE_SIZE, entry_offset
-from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar
+from lockstep_generator.kernels.cuda.language import INFINITY, Block, Pointer, Scalar, soft_capped
 from lockstep_generator.kernels.cuda.split_kv import CHUNK, SPLITS, WHOLE, splits_of
 
 _NO_PEAK = tl.constexpr(-1e30)  # Finite, so that two of them differ by 0 and not by NaN.
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -31,6 +34,15 @@ def _merged(
     highest = tl.maximum(peak, next_peak)
     old, new = tl.exp2(peak - highest), tl.exp2(next_peak - highest)
     return highest, weight * old + next_weight * new, mixed * old[:, None] + next_mix * new[:, None]
+
+
+@triton.jit
+def _normalized(
+    peak: Block, weight: Block, mixed: Block, sinks: Pointer, head: Block, live: Block
+) -> Block:
+    if sinks is not None:
+        weight += tl.exp2(tl.load(sinks + head, mask=live, other=0.0) * _LOG2_E - peak)
+    return mixed / weight[:, None]
 
 
 @triton.jit
@@ -54,6 +66,8 @@ def attend(
     window: Scalar,
     work: tl.tuple,  # `split_kv.Work`
     scale: Scalar,  # Of a score, for an exponential in base 2.
+    cap: Scalar,  # In that base too, or None.
+    sinks: Pointer,  # Or None.
     partials: tl.tuple,  # `split_kv.Partials`
     out: Pointer,
     out_stride: Scalar,
@@ -101,6 +115,8 @@ def attend(
                 v = tl.load(values + entries, mask=readable, other=0.0)
 
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+                if cap is not None:
+                    scores = soft_capped(scores, cap)
                 distance = position[:, None] - at[None, :]
                 scores = tl.where((distance >= 0) & (distance < window), scores, -INFINITY)
                 highest = tl.maximum(split_peak, tl.max(scores, axis=1))
@@ -111,7 +127,8 @@ def attend(
             peak, weight, mixed = _merged(peak, weight, mixed, split_peak, split_weight, split_mix)
 
         if own_split == WHOLE:
-            result = (mixed / weight[:, None]).to(out.dtype.element_ty)
+            result = _normalized(peak, weight, mixed, sinks, query_head, live)
+            result = result.to(out.dtype.element_ty)
             tl.store(out + row.to(tl.int64)[:, None] * out_stride + column, result, mask=wanted)
         else:
             partial_row = tl.load(item + 3) + ahead
@@ -126,6 +143,7 @@ def attend(
 def merge(
     positions: Pointer,
     work: tl.tuple,
+    sinks: Pointer,
     partials: tl.tuple,
     out: Pointer,
     out_stride: Scalar,
@@ -150,6 +168,6 @@ def merge(
         entries = partials.mixes + place[:, None] * DIMS + d
         split_mix = tl.load(entries, mask=live[:, None], other=0.0)
         peak, weight, mixed = _merged(peak, weight, mixed, split_peak, split_weight, split_mix)
-    result = (mixed / weight[:, None]).to(out.dtype.element_ty)
+    result = _normalized(peak, weight, mixed, sinks, query_head, live).to(out.dtype.element_ty)
     target = out + row * out_stride + query_head[:, None] * HEAD_DIM + d
     tl.store(target, result, mask=live[:, None] & (d < HEAD_DIM))

@@ -1,8 +1,6 @@
 """The kernel interface on a GPU: turns tensors into launches, which neither allocate nor wait."""
 
-import functools
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -11,38 +9,39 @@ from torch import Tensor
 
 from lockstep_generator.data.slots import PAGE_SIZE
 from lockstep_generator.kernels.cuda import (
-    attention,
+    delta_net,
     packing,
     processing,
     quantized,
     rowwise,
     sampling,
     scoring,
-    split_kv,
     tiles,
     truncation,
 )
-from lockstep_generator.kernels.cuda.cache import rotate_and_store
-from lockstep_generator.kernels.cuda.device import Device
+from lockstep_generator.kernels.cuda.attention_launches import Attention
+from lockstep_generator.kernels.cuda.device import Device, power_of_two, strided
+from lockstep_generator.kernels.cuda.experts import Experts
 from lockstep_generator.kernels.cuda.linear import Linear
 from lockstep_generator.kernels.cuda.lora import embed_lora
 from lockstep_generator.kernels.interface import (
-    Activation,
-    HeadNorms,
+    PLAIN_ATTENTION,
+    AttentionOptions,
     Kernels,
     KVCache,
-    Matrix,
     Rows,
     Scores,
     Slots,
 )
 from lockstep_generator.kernels.lora import Lora, LoraLimits, LoraStack
+from lockstep_generator.kernels.matrix import Activation, Matrix
+from lockstep_generator.kernels.recurrence import DeltaShape, DeltaWeights
+from lockstep_generator.kernels.routing import Router, Routing
 from lockstep_generator.kernels.sources import WeightSource
 
 _NUMERICS_VERSION = 2
 _SCRATCH_BYTES = 136 * 2**20  # Enough to sample 128 rows of 2¹⁷ ids at a time.
 _SLICE = 4096  # Of a row of logits, what one program takes. Changes the numerics of `score`.
-_NO_WINDOW = 2**30
 
 
 class CudaKernels(Kernels):
@@ -62,10 +61,7 @@ class CudaKernels(Kernels):
         counters = max(tiles.ENOUGH_PROGRAMS, self.logit_rows)
         self._arrivals = torch.zeros(counters, dtype=torch.int32, device=self.device)
         self._linear = Linear(device, self._scratch, self._arrivals)
-        # Every layer of a pass asks for the same views, and a pass with no graph pays for them.
-        self._attention_scratch = functools.lru_cache(maxsize=2)(
-            functools.partial(split_kv.allocate, self._scratch)
-        )
+        self._attention, self._experts = Attention(device, self._scratch), Experts(device)
 
     def free_memory(self) -> int:
         return self._device.free_memory()
@@ -109,14 +105,15 @@ class CudaKernels(Kernels):
         out: Tensor,
         scale: float = 1.0,
         learned: Tensor | None = None,
+        first_id: int = 0,
     ) -> None:
         weights, stride, tables, layout = packing.arguments(table)
         self._launch(
             quantized.embed_quantized if layout else rowwise.embed,
             (len(rows),),
-            *(*_strided(slots.tokens), rows.slots, rows.positions),
+            *(*strided(slots.tokens), rows.slots, rows.positions, first_id),
             *(weights, stride, table.outputs, table.inputs),
-            *(None if scale == 1 else float(scale), learned, *_strided(out)),
+            *(None if scale == 1 else float(scale), learned, *strided(out)),
             *((tables, table.order, layout) if layout else ()),
             **_whole_row(table.inputs),
         )
@@ -130,12 +127,12 @@ class CudaKernels(Kernels):
             (len(rows),),
             *(tokens, slots.tokens.stride(0), rows.slots, rows.positions, lora.adapters),
             *(stack.ranks, stack.max_rank, stack.a, stack.a.stride(2), stack.inputs, stack.b),
-            *(out.shape[1], *_strided(out)),
+            *(out.shape[1], *strided(out)),
             **_whole_row(out.shape[1]),
         )
 
     def pick(self, x: Tensor, picks: Tensor, out: Tensor) -> None:
-        arguments = *_strided(x), picks, x.shape[1], *_strided(out)
+        arguments = *strided(x), picks, x.shape[1], *strided(out)
         self._launch(rowwise.pick, (len(out),), *arguments, **_whole_row(x.shape[1]))
 
     def rms_norm(
@@ -161,49 +158,39 @@ class CudaKernels(Kernels):
         slots: Slots,
         rows: Rows,
         out: Tensor,
-        window: int | None = None,
-        scale: float | None = None,
-        norms: HeadNorms | None = None,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> None:
-        count, kv_heads, heads = len(rows), cache.kv_heads, out.shape[1] // cache.head_dim
-        group, dims = heads // kv_heads, max(16, _power_of_two(cache.head_dim))
-        shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_DIM": cache.head_dim, "DIMS": dims}
-        work, partials = self._attention_scratch(count, heads, dims)
-        paging = (
-            *(rows.slots, rows.positions, *_strided(slots.pages), cache.keys, cache.values),
-            *(min(window or _NO_WINDOW, _NO_WINDOW), work),
-        )
-        tile = tiles.attention_tile(group, dims * qkv.element_size(), self._device.shared_memory)
-        programs = -(-split_kv.PROGRAMS // kv_heads)
-        splits = min(split_kv.SPLITS.value, -(-len(rotary) // split_kv.CHUNK.value))
-        self._launch(
-            rotate_and_store,
-            (1 + count,),
-            *(*_strided(qkv), *paging, programs, len(partials.rows), rotary),
-            *((norms.weights, float(norms.epsilon)) if norms else (None, None)),
-            **shape,
-            HEAD_BLOCK=_power_of_two(heads),
-            KV_BLOCK=_power_of_two(kv_heads),
-            QUERIES=tile.queries,
-        )
-        self._launch(
-            attention.attend,
-            (kv_heads, min(programs, count * splits)),
-            *(*_strided(qkv), *paging, math.log2(math.e) * (scale or cache.head_dim**-0.5)),
-            *(partials, *_strided(out)),
-            **shape,
-            QUERIES=tile.queries,
-            BLOCK=tile.keys,
-            num_stages=tile.stages,
-        )
-        if splits > 1:
-            self._launch(
-                attention.merge,
-                (min(count, len(partials.rows)), kv_heads),
-                *(rows.positions, work, partials, *_strided(out)),
-                **shape,
-                GROUP_BLOCK=_power_of_two(group),
-            )
+        self._attention(qkv, rotary, cache, slots, rows, out, options)
+
+    def delta_net(
+        self,
+        projected: Tensor,
+        shape: DeltaShape,
+        weights: DeltaWeights,
+        epsilon: float,
+        states: Tensor,
+        slots: Slots,
+        rows: Rows,
+        out: Tensor,
+    ) -> None:
+        delta_net.launch(self._device, projected, shape, weights, epsilon, states, slots, rows, out)
+
+    def route(self, logits: Tensor, router: Router, bias: Tensor | None, out: Routing) -> None:
+        self._experts.route(logits, router, bias, out)
+
+    def expert_linear(self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor) -> None:
+        self._experts.linear(x, matrix, routing, out)
+
+    def combine(self, results: Tensor, routing: Routing, out: Tensor) -> None:
+        self._experts.combine(results, routing, out)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        arguments = *strided(x), x.shape[1], *strided(gate), gate.shape[1] == 1
+        self._launch(rowwise.sigmoid_gate, (len(x),), *arguments, **_whole_row(x.shape[1]))
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        grid = len(x), -(-x.shape[1] // _SLICE)
+        self._launch(rowwise.soft_cap, grid, *strided(x), x.shape[1], float(cap), BLOCK=_SLICE)
 
     def sample(
         self, logits: Tensor, slots: Slots, rows: Rows, ids: Tensor, margins: Tensor
@@ -215,7 +202,7 @@ class CudaKernels(Kernels):
         strides = [table.stride(0) for table in tables]
         for here, count in self._batches(len(rows), len(space.logits)):
             grid, common = (slices, count), (rows.slots[here], slots, space, self._arrivals, size)
-            inputs = *common, *_strided(logits[here])
+            inputs = *common, *strided(logits[here])
             positions, results = rows.positions[here], (ids[here], margins[here])
             self._launch(processing.process, grid, *inputs, positions, *strides, **options)
             for by_mass, shift in itertools.product((0, 1), truncation.SHIFTS):
@@ -223,18 +210,18 @@ class CudaKernels(Kernels):
             self._launch(sampling.choose, grid, *inputs, *results, **options)
 
     def append(self, ids: Tensor, slots: Slots, rows: Rows) -> None:
-        arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
+        arguments = ids, rows.slots, rows.positions, *strided(slots.tokens)
         self._launch(rowwise.append, (len(rows),), *arguments, num_warps=1)
 
     def next_ids(self, slots: Slots, rows: Rows, ids: Tensor) -> None:
-        arguments = ids, rows.slots, rows.positions, *_strided(slots.tokens)
+        arguments = ids, rows.slots, rows.positions, *strided(slots.tokens)
         self._launch(rowwise.next_ids, (len(rows),), *arguments, num_warps=1)
 
     def scale_prompt_logits(self, logits: Tensor, slots: Slots, rows: Rows) -> None:
         self._launch(
             scoring.scale_prompt_logits,
             (len(rows),),
-            *(*_strided(logits), logits.shape[1], rows.slots, rows.positions),
+            *(*strided(logits), logits.shape[1], rows.slots, rows.positions),
             *(slots.prompt_length, slots.prompt_temperature),
             BLOCK=_SLICE,
             num_warps=8,
@@ -248,11 +235,14 @@ class CudaKernels(Kernels):
             self._launch(
                 scoring.score,
                 (slices, count),
-                *(*_strided(logits[here]), size, summaries, self._arrivals),
+                *(*strided(logits[here]), size, summaries, self._arrivals),
                 *(ids[here], alternatives[here], out.logprobs[here], out.ranks[here]),
-                *(out.top_ids[here], *_strided(out.top_logprobs[here])),
+                *(out.top_ids[here], *strided(out.top_logprobs[here])),
                 **options,
             )
+
+    def enqueue(self, operation: Callable[[], object]) -> None:
+        self._device.enqueue(operation)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         return self._device.capture(run)
@@ -272,33 +262,25 @@ class CudaKernels(Kernels):
         self._launch(
             rowwise.norm,
             (len(out),),
-            *(*_strided(x), x.shape[1], weight, bias, float(epsilon), *_strided(out)),
+            *(*strided(x), x.shape[1], weight, bias, float(epsilon), *strided(out)),
             ADD=add,
             **_whole_row(x.shape[1]),
         )
-
-
-def _strided(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor, tensor.stride(0)
 
 
 def _round_up(count: int, multiple: int) -> int:
     return count + -count % multiple
 
 
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
 def _whole_row(width: int) -> dict[str, int]:
-    block = _power_of_two(width)
+    block = power_of_two(width)
     return {"BLOCK": block, "num_warps": min(max(block // 512, 1), 16)}
 
 
 def _sliced(size: int) -> tuple[int, dict[str, int]]:
     """How many slices a row of logits has, and the options of a kernel over them."""
-    block = min(max(_power_of_two(size), 256), _SLICE)
+    block = min(max(power_of_two(size), 256), _SLICE)
     slices = -(-size // block)
-    options = {"BLOCK": block, "SLICES": _power_of_two(slices), "num_warps": min(block // 64, 8)}
+    options = {"BLOCK": block, "SLICES": power_of_two(slices), "num_warps": min(block // 64, 8)}
     options["maxnreg"] = 64  # So that an SM holds four programs, and those with no work pass soon.
     return slices, options

@@ -19,25 +19,31 @@ def entry_offset(
 
 
 @triton.jit
-def _halves(first: Block, wanted: Block, HALF: tl.constexpr) -> tuple[Block, Block]:
+def _halves(first: Block, wanted: Block, apart: Block) -> tuple[Block, Block]:
     a = tl.load(first, mask=wanted, other=0.0).to(tl.float32)
-    return a, tl.load(first + HALF, mask=wanted, other=0.0).to(tl.float32)
+    return a, tl.load(first + apart, mask=wanted, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def _store_halves(first: Block, a: Block, b: Block, wanted: Block, HALF: tl.constexpr) -> None:
+def _store_halves(first: Block, a: Block, b: Block, wanted: Block, apart: Block) -> None:
     tl.store(first, a.to(first.dtype.element_ty), mask=wanted)
-    tl.store(first + HALF, b.to(first.dtype.element_ty), mask=wanted)
+    tl.store(first + apart, b.to(first.dtype.element_ty), mask=wanted)
 
 
 @triton.jit
 def _normalized(
-    a: Block, b: Block, weights: Block, wanted: Block, epsilon: Scalar, HALF: tl.constexpr
+    a: Block,
+    b: Block,
+    weights: Block,
+    wanted: Block,
+    epsilon: Scalar,
+    apart: Block,
+    HALF: tl.constexpr,
 ) -> tuple[Block, Block]:
     """The RMS norm of each head, [heads, dimensions] in two halves."""
     squares = tl.sum(a * a + b * b, axis=1)[:, None]
     scale = 1.0 / tl.sqrt_rn(squares / (2 * HALF) + epsilon)
-    weight_a, weight_b = _halves(weights, wanted, HALF)
+    weight_a, weight_b = _halves(weights, wanted, apart)
     return a * scale * weight_a, b * scale * weight_b
 
 
@@ -67,6 +73,7 @@ def rotate_and_store(
     HEAD_BLOCK: tl.constexpr,
     KV_BLOCK: tl.constexpr,
     QUERIES: tl.constexpr,  # In a tile of attention.
+    PAIRS: tl.constexpr,  # Of a head's first dimensions, which are rotated.
 ) -> None:
     """A program has one row, whose queries it rotates in place.
 
@@ -81,29 +88,34 @@ def rotate_and_store(
     if slot < 0:
         return
     d = tl.arange(0, DIMS // 2)[None, :]
-    cos, sin = _halves(rotary + position.to(tl.int64) * HEAD_DIM + d, d < HALF, HALF)
-    x = qkv + row * qkv_stride + d
+    cos, sin = _halves(rotary + position.to(tl.int64) * (2 * PAIRS) + d, d < PAIRS, PAIRS)
+    if PAIRS == HALF:
+        first, apart = d, HALF
+    else:  # The other dimensions are paired off too, and turn by an angle of zero.
+        first, apart = tl.where(d < PAIRS, d, d + PAIRS), tl.where(d < PAIRS, PAIRS, HALF - PAIRS)
+        cos = tl.where(d < PAIRS, cos, 1.0)
+    x = qkv + row * qkv_stride + first
 
     head = tl.arange(0, HEAD_BLOCK)[:, None]
     queries, is_query = x + head * HEAD_DIM, (head < KV_HEADS * GROUP) & (d < HALF)
-    qa, qb = _halves(queries, is_query, HALF)
+    qa, qb = _halves(queries, is_query, apart)
     kv_head = tl.arange(0, KV_BLOCK)[:, None]
     key, is_key = x + (KV_HEADS * GROUP + kv_head) * HEAD_DIM, (kv_head < KV_HEADS) & (d < HALF)
-    ka, kb = _halves(key, is_key, HALF)
-    va, vb = _halves(key + KV_HEADS * HEAD_DIM, is_key, HALF)
+    ka, kb = _halves(key, is_key, apart)
+    va, vb = _halves(key + KV_HEADS * HEAD_DIM, is_key, apart)
     if norms is not None:
-        qa, qb = _normalized(qa, qb, norms + d, d < HALF, epsilon, HALF)
-        ka, kb = _normalized(ka, kb, norms + HEAD_DIM + d, d < HALF, epsilon, HALF)
+        qa, qb = _normalized(qa, qb, norms + first, d < HALF, epsilon, apart, HALF)
+        ka, kb = _normalized(ka, kb, norms + HEAD_DIM + first, d < HALF, epsilon, apart, HALF)
     page = tl.load(pages + slot * pages_stride + position // PAGE_SIZE)
     tl.debug_barrier()  # Several threads may read a query that one of them overwrites.
-    _store_halves(queries, qa * cos - qb * sin, qb * cos + qa * sin, is_query, HALF)
+    _store_halves(queries, qa * cos - qb * sin, qb * cos + qa * sin, is_query, apart)
 
     # Attention hides a value from earlier rows by a weight of zero, and 0 × NaN is NaN. So a value
     # that is not finite is stored as zero and spoils its key, whose score can be masked.
     finite = (tl.abs(va) < INFINITY) & (tl.abs(vb) < INFINITY)
     ka = tl.where(finite, ka, float("nan"))
-    entry = entry_offset(page, kv_head, position, KV_HEADS, HEAD_DIM) + d
-    _store_halves(keys + entry, ka * cos - kb * sin, kb * cos + ka * sin, is_key, HALF)
+    entry = entry_offset(page, kv_head, position, KV_HEADS, HEAD_DIM) + first
+    _store_halves(keys + entry, ka * cos - kb * sin, kb * cos + ka * sin, is_key, apart)
     _store_halves(
-        values + entry, tl.where(finite, va, 0.0), tl.where(finite, vb, 0.0), is_key, HALF
+        values + entry, tl.where(finite, va, 0.0), tl.where(finite, vb, 0.0), is_key, apart
     )

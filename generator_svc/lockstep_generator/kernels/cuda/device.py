@@ -8,8 +8,18 @@ from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 Grid = tuple[int, ...]
+
+
+def strided(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor, tensor.stride(0)
+
+
+def power_of_two(count: int) -> int:
+    """The least that is as large."""
+    return 1 << (count - 1).bit_length()
 
 
 class Device(ABC):
@@ -21,8 +31,11 @@ class Device(ABC):
         # Whether a multiply and an add are fused is decided anew for each variant of a kernel.
         self._run(functools.partial(kernel[grid], *arguments, **options, enable_fp_fusion=False))
 
+    def enqueue(self, operation: Callable[[], object]) -> None:
+        self._run(operation)
+
     @abstractmethod
-    def _run(self, launch: Callable[[], None]) -> None: ...
+    def _run(self, launch: Callable[[], object]) -> None: ...
 
     @abstractmethod
     def capture(self, run: Callable[[], None]) -> Callable[[], None]: ...
@@ -43,7 +56,7 @@ class Gpu(Device):
         # Only for capturing, which the default stream does not allow.
         self._stream = torch.cuda.Stream(self.memory)  # type: ignore[no-untyped-call]
 
-    def _run(self, launch: Callable[[], None]) -> None:
+    def _run(self, launch: Callable[[], object]) -> None:
         # Triton launches on the calling thread's device, and a new thread's is the first.
         torch.cuda.set_device(self.memory)
         launch()
@@ -74,16 +87,16 @@ class Interpreter(Device):
     shared_memory = 2**17
 
     def __init__(self) -> None:
-        self._recording: list[Callable[[], None]] | None = None
+        self._recording: list[Callable[[], object]] | None = None
 
-    def _run(self, launch: Callable[[], None]) -> None:
+    def _run(self, launch: Callable[[], object]) -> None:
         if self._recording is None:
             launch()
         else:
             self._recording.append(launch)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        launches: list[Callable[[], None]] = []
+        launches: list[Callable[[], object]] = []
         self._recording = launches
         try:
             run()

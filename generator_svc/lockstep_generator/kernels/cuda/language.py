@@ -22,6 +22,17 @@ def log1p(x: Block) -> Block:
 
 
 @triton.jit
+def sigmoid(x: Block) -> Block:
+    return 1.0 / (tl.exp(-x) + 1.0)
+
+
+@triton.jit
+def soft_capped(x: Block, cap: Scalar) -> Block:
+    """cap·tanh(x / cap)"""
+    return (1.0 - 2.0 / (tl.exp((x + x) / cap) + 1.0)) * cap
+
+
+@triton.jit
 def load_logits(row: Pointer, ids: Block, size: Scalar) -> Block:
     return tl.load(row + ids, mask=ids < size, other=-INFINITY)
 

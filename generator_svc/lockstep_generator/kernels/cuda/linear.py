@@ -7,8 +7,8 @@ from lockstep_generator.kernels.cuda import lora as lora_kernels
 from lockstep_generator.kernels.cuda import matmul, packing, quantized, tiles
 from lockstep_generator.kernels.cuda.device import Device
 from lockstep_generator.kernels.cuda.lora import LoraTables
-from lockstep_generator.kernels.interface import Matrix
 from lockstep_generator.kernels.lora import RANK_BLOCK, Lora, LoraStack
+from lockstep_generator.kernels.matrix import Matrix
 
 # Of the scratch. Split-K has under 2 × ENOUGH_PROGRAMS programs, of at most 128 × 128 sums each.
 _PARTIAL_SUMS_BYTES = 2 * tiles.ENOUGH_PROGRAMS * 128 * 128 * 4

@@ -20,7 +20,9 @@ from lockstep_generator.kernels.cuda.language import (
 )
 from lockstep_generator.kernels.cuda.lora import LoraTables, expand
 from lockstep_generator.kernels.cuda.quantized_layout import Tables
+from lockstep_generator.kernels.matrix import CLAMP, CLAMPED_SLOPE
 
+_CLAMP, _CLAMPED_SLOPE = tl.constexpr(CLAMP), tl.constexpr(CLAMPED_SLOPE)
 _GELU_LINEAR = tl.constexpr(math.sqrt(8 / math.pi))
 _GELU_CUBIC = tl.constexpr(0.044715 * math.sqrt(8 / math.pi))
 
@@ -51,7 +53,7 @@ def _multiply_dense(
 
 
 @triton.jit
-def _multiply(
+def multiply(
     weights: Block,
     x: Block,
     live: Block,
@@ -72,15 +74,21 @@ def _multiply(
 
 @triton.jit
 def _activate(x: Block, ACTIVATION: tl.constexpr) -> Block:
-    """Both are x times a sigmoid, since (1 + tanh u) / 2 is the sigmoid of 2u."""
+    """The tanh form of GELU is x times a sigmoid too: (1 + tanh u) / 2 is the sigmoid of 2u."""
     z = x
     if ACTIVATION == "gelu":
         z = x * (x * x * _GELU_CUBIC + _GELU_LINEAR)
-    return x / (tl.exp(-z) + 1.0)
+    elif ACTIVATION == "clamped":
+        z = x * _CLAMPED_SLOPE
+    if ACTIVATION == "erf_gelu":
+        result = x * (0.5 + 0.5 * tl.erf(x * 0.5**0.5))
+    else:
+        result = x / (tl.exp(-z) + 1.0)
+    return result
 
 
 @triton.jit
-def _finish(
+def finish(
     sums: Block,  # [ROWS, OUTPUTS]
     out: Block,  # [ROWS, 1] pointers
     live: Block,
@@ -96,6 +104,9 @@ def _finish(
         ]
     if GATED:
         gate, up = tl.split(tl.reshape(sums, (sums.shape[0], sums.shape[1] // 2, 2)))
+        if ACTIVATION == "clamped":
+            gate = tl.where(gate > _CLAMP, _CLAMP, gate)
+            up = tl.where(up > _CLAMP, _CLAMP, tl.where(up < -_CLAMP, -_CLAMP, up)) + 1.0
         result = _activate(gate, ACTIVATION) * up
     elif ACTIVATION is not None:
         result = _activate(sums, ACTIVATION)
@@ -152,7 +163,7 @@ def linear(
     if SPREAD:
         start = tl.program_id(2) * part_depth
         end = tl.minimum(start + part_depth, inputs)
-        sums = _multiply(panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT)
+        sums = multiply(panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT)
         places = partials + panel * parts * ROWS * OUTPUTS
         places += row[None, :] * OUTPUTS + tl.arange(0, OUTPUTS)[:, None]
         tl.store(places + tl.program_id(2) * ROWS * OUTPUTS, sums, mask=live[None, :])
@@ -161,14 +172,14 @@ def linear(
                 total += load_from_l2(places + part * ROWS * OUTPUTS, live[None, :], 0.0)
             if lora is not None:
                 total = expand(total, lora, output, row, live)
-            _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
+            finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
     else:
         for part in range(parts):
             start = part * part_depth
             end = tl.minimum(start + part_depth, inputs)
-            total += _multiply(
+            total += multiply(
                 panel_weights, x_rows, live[None, :], start, end, STEP, RAGGED, LAYOUT
             )
         if lora is not None:
             total = expand(total, lora, output, row, live)
-        _finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)
+        finish(tl.trans(total), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, ADD)

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from lockstep_generator.kernels.cuda import quantized_layout, tiles
 from lockstep_generator.kernels.cuda.quantized_layout import Layout, Tables
-from lockstep_generator.kernels.interface import Activation, Matrix, MatrixForm
 from lockstep_generator.kernels.lora import LoraLimits, LoraStack, adjacent_parts, gated_parts
+from lockstep_generator.kernels.matrix import Activation, Matrix, MatrixForm
 from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource, take_outputs
 
 _WEIGHTS_AT_ONCE = 2**23  # Bounds the copies that packing quantized weights makes.
@@ -28,7 +28,7 @@ def pack(
     if matrix.order is not None and isinstance(weight, Grouped) and weight.order is not None:
         matrix.order.copy_(weight.order)
     if matrix.bias is not None and bias is not None:
-        matrix.bias[: form.outputs].copy_(bias)
+        matrix.bias[: len(bias)].copy_(bias.view(len(parts), -1).T.flatten())
     return matrix
 
 

@@ -128,12 +128,13 @@ def multiply(
     return sums
 
 
-@triton.jit(do_not_specialize=["tokens_stride", "slots", "positions"])
+@triton.jit(do_not_specialize=["tokens_stride", "slots", "positions", "first_id"])
 def embed_quantized(
     tokens: Pointer,
     tokens_stride: Scalar,
     slots: Pointer,
     positions: Pointer,
+    first_id: Scalar,
     data: Pointer,
     height: Scalar,
     vocab_size: Scalar,
@@ -150,8 +151,8 @@ def embed_quantized(
     """As `rowwise.embed`. An unknown token, or a step past the last, reads the first instead."""
     row = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(slots + row).to(tl.int64), tl.load(positions + row)
-    token = tl.load(tokens + slot * tokens_stride + position, mask=slot >= 0, other=vocab_size)
-    known = token < vocab_size
+    token = tl.load(tokens + slot * tokens_stride + position, mask=slot >= 0, other=-1) - first_id
+    known = (token >= 0) & (token < vocab_size)
     step = tl.arange(0, (BLOCK + _STEP - 1) // _STEP)[:, None]
     output, step_read = tl.where(known, token, 0), tl.where(step * _STEP < width, step, 0)
     for first in tl.static_range(0, _STEP, tl.constexpr(LAYOUT.width)):
@@ -165,7 +166,7 @@ def embed_quantized(
             values *= scale
         if learned is not None:
             source = learned + position.to(tl.int64) * width + column
-            values += tl.load(source, mask=wanted & (slot >= 0), other=0.0)
+            values += tl.load(source, mask=wanted & known, other=0.0)
         tl.store(out + row * out_stride + column, values, mask=wanted)
 
 

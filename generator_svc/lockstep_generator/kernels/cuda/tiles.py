@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from lockstep_generator.kernels.cuda import quantized_layout
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.matrix import Matrix
 
 # A packed weight is padded to multiples of these, so that it is read with no mask.
 OUTPUTS_MULTIPLE, INPUTS_MULTIPLE = 128, 64
@@ -35,6 +35,7 @@ class Operands(NamedTuple):
     weight_bytes: int  # What one output's weights take in a stage of the pipeline.
     quantized: bool = False
     adapted: bool = False  # Whether it ends with LoRA's expand.
+    whole_outputs: int = 0  # Padded too. Of the whole matrix, where these are one rank's share.
 
 
 class AttentionTile(NamedTuple):
@@ -67,18 +68,23 @@ _MOST_FLOAT32_ROWS = 32  # It uses no tensor cores, so larger tiles only spill r
 
 
 def operands_of(matrix: Matrix, activations: torch.dtype) -> Operands:
-    itemsize = activations.itemsize
+    itemsize, whole = activations.itemsize, (matrix.whole_outputs or 0) * (1 + matrix.gated)
+    whole += -whole % OUTPUTS_MULTIPLE
     if matrix.encoding is None:
-        outputs, inputs = matrix.data.shape
-        return Operands(outputs, inputs, _STEP_BYTES // itemsize, itemsize, _STEP_BYTES)
+        sizes = matrix.data.shape[0], matrix.data.shape[1], _STEP_BYTES // itemsize
+        return Operands(*sizes, itemsize, _STEP_BYTES, whole_outputs=whole)
     step, layout = quantized_layout.STEP, quantized_layout.layout_of(matrix.encoding, matrix.inputs)
     inputs = matrix.inputs + -matrix.inputs % step
-    return Operands(matrix.data.shape[1], inputs, step, itemsize, layout.step_bytes, quantized=True)
+    sizes = matrix.data.shape[1], inputs, step
+    return Operands(*sizes, itemsize, layout.step_bytes, quantized=True, whole_outputs=whole)
 
 
 def parts_of(operands: Operands) -> int:
-    """Into how many parts each sum is cut, so that even one row keeps the whole chip busy."""
-    outputs, inputs = operands.outputs, operands.inputs
+    """Into how many parts each sum is cut, so that even one row keeps the whole chip busy.
+
+    The parts decide the bits, so a rank's share is cut as the whole matrix is.
+    """
+    outputs, inputs = operands.whole_outputs or operands.outputs, operands.inputs
     return max(1, min(-(-ENOUGH_PROGRAMS // (outputs // 64)), inputs // _SHALLOWEST_PART))
 
 
@@ -107,6 +113,15 @@ def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool 
     if may_share and _FEWEST_STAGES <= share // stage_bytes < stages:
         stages = share // stage_bytes
     return tile._replace(stages=stages)
+
+
+def expert_tile(operands: Operands, rows: int, shared_memory: int) -> Tile:
+    """For a batch of so many rows. The experts keep the chip busy, so a sum is in one part."""
+    most = _MOST_FLOAT32_ROWS if operands.itemsize == 4 else 64
+    tile = _IN_ONE_PART[16 if rows <= 64 else most]
+    stage_bytes = tile.outputs * operands.weight_bytes
+    stage_bytes += tile.rows * operands.step * operands.itemsize
+    return tile._replace(stages=min(tile.stages, shared_memory // stage_bytes))
 
 
 def attention_tile(group: int, head_bytes: int, shared_memory: int) -> AttentionTile:

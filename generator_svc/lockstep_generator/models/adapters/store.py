@@ -10,7 +10,8 @@ from lockstep_generator.models.adapters.peft import AdapterWeights, BaseCopy, Lo
 from lockstep_generator.models.adapters.targets import Target, Targets
 
 # Of a model that also sees images. They are not loaded, and change no answer to a text.
-_VISION_PARTS = {"vision_tower", "multi_modal_projector"}
+_VISION_PARTS = {"vision_tower", "multi_modal_projector", "visual"}
+_ROUTED_PARTS = {"experts", "gate", "router", "input_linear", "output_linear"}
 
 
 class AdapterStore:
@@ -37,9 +38,8 @@ class AdapterStore:
         index = min(set(range(1, self.limits.places + 1)) - self._names.keys())
         for own, module in self._modules(weights).items():
             target, (a, b, _) = self._targets.by_name[own], weights.modules[module]
-            shares = (b * target.gain).chunk(len(target.parts))
-            for part, share in zip(target.parts, shares, strict=True):
-                target.stack.write(index, part, a, share)
+            for part, kept in target.parts:
+                target.stack.write(index, part, a, b[kept] * target.gain)
         self._names = self._names | {index: name}
         return Adapter(name, weights.digest, index, functools.partial(self._release, index))
 
@@ -70,7 +70,13 @@ class AdapterStore:
         for module in weights.modules:
             if sees_images and _VISION_PARTS & set(module.split(".")):
                 continue
-            if (target := self._target_of(module)) is None:
+            target = self._target_of(module)
+            if target is None and _ROUTED_PARTS & set(module.split(".")):
+                raise weights.options.refusal(
+                    f"adapts {module!r}, and adapters on routed experts or their router are not "
+                    "supported"
+                )
+            if target is None:
                 raise weights.options.refusal(
                     f"adapts {module!r}, which this model lacks: it is for another base model"
                 )

@@ -7,23 +7,19 @@ import torch
 import xxhash
 from torch import Tensor
 
-from lockstep_generator.kernels.interface import Kernels, Matrix
+from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.kernels.lora import LoraLimits, LoraStack, embedding_stack
+from lockstep_generator.kernels.matrix import Matrix
 from lockstep_generator.kernels.sources import WeightSource
-
-
-class Module(NamedTuple):
-    name: str  # As in transformers, less the root, such as "model.".
-    outputs: int
+from lockstep_generator.models.modules import Module
 
 
 class Target(NamedTuple):
     outputs: int
     inputs: int  # Of an embedding, its entries.
     stack: LoraStack
-    # Of that stack. A gate and an up projection that are stored fused are two, and each takes half
-    # of the outputs.
-    parts: tuple[int, ...] = (0,)
+    # The parts of that stack, each with its outputs. A gate that is stored fused makes two.
+    parts: tuple[tuple[int, slice | Tensor], ...] = ((0, slice(None)),)
     is_embedding: bool = False
     gain: float = 1.0  # What the model multiplies the module's result by.
 
@@ -41,10 +37,10 @@ class Targets:
         if not self.limits.places:
             return None
         if modules[0].name not in self.by_name:
-            widths = [matrix.outputs] * 2 if matrix.gated else [it.outputs for it in modules]
+            widths = [module.width for module in modules]
             stack = self._kernels.new_lora(matrix, widths, self.limits, self._dtype)
-            for part, (name, outputs) in enumerate(modules):
-                parts = (part,) if len(modules) == len(widths) else (0, 1)
+            for name, outputs, _ in modules:
+                parts = tuple((at, it.kept) for at, it in enumerate(modules) if it.name == name)
                 self.by_name[name] = Target(outputs, matrix.inputs, stack, parts)
         return self.by_name[modules[0].name].stack
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lockstep_generator.kernels.interface import Kernels, Rows, Slots
 from lockstep_generator.models.blocks.norm import Norm, NormConfig
+from lockstep_generator.models.shard import Shard
 from lockstep_generator.models.weights import WeightReader
 
 State = TypeVar("State")
@@ -21,6 +22,7 @@ class Buffer(NamedTuple):
     name: str
     width: int
     dtype: torch.dtype
+    per_row: int = 1  # How many of its rows each row of the pass has.
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Workspace:
 
     def first(self, rows: int, adapted: bool) -> Self:
         adapters = self.adapters[:rows] if adapted and self.adapters is not None else None
-        return type(self)({buffer: it[:rows] for buffer, it in self.tensors.items()}, adapters)
+        tensors = {buffer: it[: rows * buffer.per_row] for buffer, it in self.tensors.items()}
+        return type(self)(tensors, adapters)
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class BlockContext:
     dtype: torch.dtype
     hidden_size: int
     norm: NormConfig
+    shard: Shard
+    routed: Buffer  # Each row's experts, layer after layer.
     layer_index: int = 0
+    routed_at: int = 0  # This layer's first column there.
 
     @property
     def residual(self) -> Buffer:
@@ -57,8 +63,8 @@ class BlockContext:
     def normed(self) -> Buffer:
         return Buffer("normed", self.hidden_size, self.dtype)
 
-    def read_norm(self, name: str) -> Norm:
-        return Norm(self.kernels, self.norm, self.weights, name, self.hidden_size)
+    def read_norm(self, name: str, width: int | None = None, gain: float = 1.0) -> Norm:
+        return Norm(self.kernels, self.norm, self.weights, name, width or self.hidden_size, gain)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ class StateContext:
     """What a mixer's per-sequence state is allocated with."""
 
     pages: int
+    window_pages: int | None  # Of sliding layers, if they have a page table of their own.
+    states: Tensor  # float32 [places, `Mixer.state_words`]
     rotary_tables: Sequence[Tensor]  # One for each of the model's `rotary_frequencies`.
 
 
@@ -77,6 +85,7 @@ class Mixer(ABC, Generic[State]):
 
     buffers: tuple[Buffer, ...]  # All that it uses.
     mixed: Buffer  # With the residual, all that the second half needs from the first.
+    state_words: int = 0  # Of a sequence's state, if its size is fixed.
 
     @abstractmethod
     def new_state(self, context: StateContext) -> State:
@@ -97,5 +106,9 @@ class FeedForward(ABC):
     buffers: tuple[Buffer, ...]  # All that it uses.
 
     @abstractmethod
-    def forward(self, work: Workspace) -> None:
-        """Read the residual, and add to it."""
+    def read(self, work: Workspace) -> Tensor:
+        """Its input, from the residual. A mixer's second half leaves that as it is."""
+
+    @abstractmethod
+    def finish(self, x: Tensor, work: Workspace) -> None:
+        """Add to the residual."""

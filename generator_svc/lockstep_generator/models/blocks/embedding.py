@@ -6,9 +6,9 @@ from torch import Tensor
 
 from lockstep_generator.kernels.interface import Rows, Slots
 from lockstep_generator.kernels.lora import Lora
-from lockstep_generator.models.adapters.targets import Module
 from lockstep_generator.models.blocks.base import BlockContext
 from lockstep_generator.models.formats.checkpoint import Checkpoint
+from lockstep_generator.models.modules import Module
 from lockstep_generator.models.projection import Projection
 from lockstep_generator.models.weights import first_stored
 
@@ -17,6 +17,8 @@ from lockstep_generator.models.weights import first_stored
 class EmbeddingConfig:
     tied: bool = False
     scale: float = 1.0
+    logit_scale: float = 1.0
+    logit_cap: float | None = None
     # The weights' names. A part with no name is one that the model lacks.
     tokens: str = "embed_tokens"
     positions: str | None = None  # Learned, and added to the token's embedding.
@@ -36,16 +38,17 @@ class Embedding:
     def __init__(
         self, config: EmbeddingConfig, context: BlockContext, vocab_size: int, context_length: int
     ) -> None:
-        self._kernels, self._scale = context.kernels, config.scale
+        self._kernels, self._scale, self._cap = context.kernels, config.scale, config.logit_cap
+        self._ids = ids = context.shard.split(vocab_size)
         weights, targets, width = context.weights, context.weights.targets, context.hidden_size
 
         keys = config.table_keys(weights.checkpoint, weights.root)
         self.is_tied, names = len(keys) == 1, [config.tokens, config.head[0]]
         uses = [names] if self.is_tied else [[name] for name in names]
-        tables = [weights.table(*pair, vocab_size, width) for pair in zip(keys, uses, strict=True)]
+        tables = [weights.table(*pair, ids, width) for pair in zip(keys, uses, strict=True)]
         self._tokens, head = tables[0], tables[-1]
         self._token_stack = targets.on_embedding(config.tokens, vocab_size, width, config.scale)
-        head_stack = targets.on_matrix(head, [Module(config.head[0], vocab_size)])
+        head_stack = targets.on_matrix(head, [Module.of(config.head[0], ids)])
         self._head = Projection(self._kernels, head, head_stack)
 
         self._positions, self._position_stack = None, None
@@ -54,10 +57,15 @@ class Embedding:
             self._position_stack = targets.on_embedding(config.positions, context_length, width)
 
     def embed(self, slots: Slots, rows: Rows, out: Tensor, adapters: Tensor | None) -> None:
-        self._kernels.embed(self._tokens, slots, rows, out, self._scale, self._positions)
+        options = self._scale, self._positions, self._ids.own.start
+        self._kernels.embed(self._tokens, slots, rows, out, *options)
+        self._ids.shard.merge(out)
         for stack, by_position in ((self._token_stack, False), (self._position_stack, True)):
             if stack and adapters is not None:
                 self._kernels.embed_lora(Lora(stack, adapters), slots, rows, out, by_position)
 
     def logits(self, x: Tensor, out: Tensor, adapters: Tensor | None) -> None:
-        self._head.write(x, out, adapters)
+        self._head.write(x, self._ids.of(out), adapters)
+        self._ids.gather(out)
+        if self._cap:
+            self._kernels.soft_cap(out, self._cap)

@@ -22,10 +22,16 @@ class NormConfig:
 
 class Norm:
     def __init__(
-        self, kernels: Kernels, config: NormConfig, weights: WeightReader, name: str, width: int
+        self,
+        kernels: Kernels,
+        config: NormConfig,
+        weights: WeightReader,
+        name: str,
+        width: int,
+        gain: float,
     ) -> None:
         self._kernels, self.epsilon = kernels, config.epsilon
-        self.weight = weights.place(name, config.read_weight(weights, name, width))
+        self.weight = weights.place(name, config.read_weight(weights, name, width) * gain)
         self._bias = weights.dense(f"{name}.bias", width) if config.layer_norm else None
 
     def write(self, x: Tensor, out: Tensor) -> None:

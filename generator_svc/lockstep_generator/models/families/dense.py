@@ -10,17 +10,19 @@ from lockstep_generator.models.blocks.mlp import MlpConfig
 from lockstep_generator.models.blocks.norm import NormConfig
 from lockstep_generator.models.description import LayerConfig, Layout, ModelConfig
 from lockstep_generator.models.families.base import (
-    HEAD_NORMS,
+    QK_NORMS,
     Family,
+    granite_multipliers,
     head_size,
     llama,
     read_activation,
     rotary_model,
     windowed,
     with_feed_forwards,
+    with_layers,
     with_mixers,
 )
-from lockstep_generator.models.rotary import frequencies, score_gain
+from lockstep_generator.models.rotary import score_gain
 
 
 def _mistral(c: Any) -> ModelConfig:
@@ -32,22 +34,56 @@ def _qwen2(c: Any) -> ModelConfig:
 
 
 def _qwen3(c: Any) -> ModelConfig:
-    return with_mixers(windowed(llama(c), c), head_norms=HEAD_NORMS)
+    return with_mixers(windowed(llama(c), c), head_norms=QK_NORMS)
 
 
 def _phi3(c: Any) -> ModelConfig:
-    model = with_mixers(windowed(llama(c), c), qkv=("self_attn.qkv_proj",))
+    model = with_mixers(windowed(llama(c, partial=True), c), qkv=("self_attn.qkv_proj",))
     return with_feed_forwards(model, gate_up=("mlp.gate_up_proj",))
 
 
-def _gemma3_text(c: Any) -> ModelConfig:
-    whole, sliding = c.rope_parameters["full_attention"], c.rope_parameters["sliding_attention"]
-    if score_gain(whole) != 1 or score_gain(sliding) != 1:
+def _smollm3(c: Any) -> ModelConfig:
+    model = windowed(llama(c), c)
+    unrotated = [not rotates for rotates in c.no_rope_layers[: c.num_hidden_layers]]
+    plain = with_mixers(model, rotary_table=1, score_scale=None)
+    if model.rotary_gain != 1:
+        raise ValueError("longrope rope scaling is not supported for SmolLM3")
+    tables = *model.rotary_frequencies, (0.0,) * (head_size(c) // 2)
+    return replace(with_layers(model, plain, unrotated), rotary_frequencies=tables)
+
+
+def _granite(c: Any) -> ModelConfig:
+    return granite_multipliers(llama(c), c)
+
+
+def _after_norms(model: ModelConfig) -> ModelConfig:
+    """OLMo norms what leaves a block, not what enters it."""
+    model = with_mixers(
+        model, norm=None, whole_norms=QK_NORMS, post_norm="post_attention_layernorm"
+    )
+    return with_feed_forwards(model, norm=None, post_norm="post_feedforward_layernorm")
+
+
+def _olmo2(c: Any) -> ModelConfig:
+    return _after_norms(llama(c))
+
+
+def _olmo3(c: Any) -> ModelConfig:
+    whole, sliding = (
+        windowed(rotary_model(c, c.rope_parameters[kind], "hidden_act"), c, rotary_table=1)
+        for kind in ("full_attention", "sliding_attention")
+    )
+    model = with_layers(whole, sliding, [kind == "sliding_attention" for kind in c.layer_types])
+    tables = whole.rotary_frequencies + sliding.rotary_frequencies
+    return replace(_after_norms(model), rotary_frequencies=tables)
+
+
+def _gemma(c: Any, rope: Mapping[str, Any], rotary_table: int) -> ModelConfig:
+    if score_gain(rope) != 1:
         raise ValueError("yarn rope scaling is not supported for Gemma")
     model = with_mixers(
-        windowed(rotary_model(c, whole, "hidden_activation"), c, rotary_table=1),
+        windowed(rotary_model(c, rope, "hidden_activation"), c, rotary_table),
         score_scale=c.query_pre_attn_scalar**-0.5,
-        head_norms=HEAD_NORMS,
         post_norm="post_attention_layernorm",
     )
     model = with_feed_forwards(
@@ -57,8 +93,20 @@ def _gemma3_text(c: Any) -> ModelConfig:
         model,
         embedding=replace(model.embedding, scale=c.hidden_size**0.5),
         norm=replace(model.norm, offset=1.0),
-        rotary_frequencies=(*model.rotary_frequencies, frequencies(sliding, head_size(c))),
     )
+
+
+def _gemma2(c: Any) -> ModelConfig:
+    model = with_mixers(_gemma(c, c.rope_parameters, 0), score_cap=c.attn_logit_softcapping)
+    return replace(model, embedding=replace(model.embedding, logit_cap=c.final_logit_softcapping))
+
+
+def _gemma3_text(c: Any) -> ModelConfig:
+    whole, sliding = (
+        _gemma(c, c.rope_parameters[kind], 1) for kind in ("full_attention", "sliding_attention")
+    )
+    tables = whole.rotary_frequencies + sliding.rotary_frequencies
+    return replace(with_mixers(whole, head_norms=QK_NORMS), rotary_frequencies=tables)
 
 
 def _gemma3(c: Any) -> ModelConfig:
@@ -107,13 +155,40 @@ def _gpt2(c: Any) -> ModelConfig:
     )
 
 
+def _gpt_neox(c: Any) -> ModelConfig:
+    model = with_mixers(
+        llama(c, partial=True),
+        qkv_by_head=True,
+        qkv=("attention.query_key_value",),
+        out="attention.dense",
+    )
+    model = with_feed_forwards(
+        model, gated=False, bias=True, gate_up=("mlp.dense_h_to_4h",), down="mlp.dense_4h_to_h"
+    )
+    return replace(
+        model,
+        embedding=replace(model.embedding, tokens="embed_in", head=("embed_out", "lm_head")),
+        layers=tuple(replace(it, parallel=bool(c.use_parallel_residual)) for it in model.layers),
+        norm=replace(model.norm, layer_norm=True),
+        layout=Layout(roots=("gpt_neox.", ""), final_norm="final_layer_norm"),
+    )
+
+
+_SOFT_CAPS = ("attn_logit_softcapping", "final_logit_softcapping")
+
 FAMILIES: Mapping[str, Family] = {
-    "llama": Family(("LlamaForCausalLM", "LLaMAForCausalLM"), llama),
+    "llama": Family(("LlamaForCausalLM", "LLaMAForCausalLM"), llama, reads=("mlp_bias",)),
     "mistral": Family(("MistralForCausalLM",), _mistral, ("attention_bias",)),
     "qwen2": Family(("Qwen2ForCausalLM",), _qwen2),
     "qwen3": Family(("Qwen3ForCausalLM",), _qwen3),
     "phi3": Family(("Phi3ForCausalLM",), _phi3, ("attention_bias", "layer_types")),
+    "smollm3": Family(("SmolLM3ForCausalLM",), _smollm3, reads=("mlp_bias",)),
+    "granite": Family(("GraniteForCausalLM",), _granite, reads=("mlp_bias",)),
+    "olmo2": Family(("Olmo2ForCausalLM",), _olmo2),
+    "olmo3": Family(("Olmo3ForCausalLM",), _olmo3),
+    "gemma2": Family(("Gemma2ForCausalLM",), _gemma2, reads=_SOFT_CAPS),
     "gemma3_text": Family(("Gemma3ForCausalLM",), _gemma3_text),
     "gemma3": Family(("Gemma3ForConditionalGeneration",), _gemma3),
     "gpt2": Family(("GPT2LMHeadModel",), _gpt2),
+    "gpt_neox": Family(("GPTNeoXForCausalLM",), _gpt_neox),
 }

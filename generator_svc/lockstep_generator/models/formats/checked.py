@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.sources import WeightSource
-from lockstep_generator.models.formats.checkpoint import Checkpoint
+from lockstep_generator.models.formats.checkpoint import Checkpoint, Stack
 from lockstep_generator.models.formats.schemes.base import FLOATS
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 
@@ -23,6 +23,7 @@ class CheckedCheckpoint(Checkpoint):
         self._stored, self.name, self.dtype = stored, stored.name, stored.dtype
         self._tensors: dict[str, Tensor] = {}
         self._matrices: dict[str, WeightSource] = {}
+        self._stacks: dict[str, list[WeightSource]] = {}
         self._differences: dict[tuple[str, str], bool] = {}
 
     def __contains__(self, key: str) -> bool:
@@ -44,7 +45,13 @@ class CheckedCheckpoint(Checkpoint):
             self._matrices[key] = self._finite(key, weight)
         return self._matrices[key]
 
+    def stack(self, key: str, form: Stack) -> list[WeightSource]:
+        if key not in self._stacks:
+            self._stacks[key] = [self._finite(key, it) for it in self._stored.stack(key, form)]
+        return self._stacks[key]
+
     def clear(self) -> None:
+        self._stacks.clear()
         self._tensors.clear()
         self._matrices.clear()
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.sources import WeightSource
-from lockstep_generator.models.formats.schemes.base import FLOATS, Header, Scheme
+from lockstep_generator.models.formats.checkpoint import Stack
+from lockstep_generator.models.formats.schemes.base import FLOATS, Header, Module, Scheme
 from lockstep_generator.models.formats.schemes.modules import quantized_modules
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 
@@ -35,6 +36,7 @@ class NamedCheckpoint(StoredCheckpoint):
         self._headers, self._load = headers, load
         self._unread = set(headers)
         self._quantized = quantized_modules(name, scheme, headers, load)
+        self._scheme, self._stacks = scheme, scheme.stack_sizes(headers) if scheme else {}
 
         floats: Counter[torch.dtype] = Counter()
         for key, header in headers.items():
@@ -42,6 +44,7 @@ class NamedCheckpoint(StoredCheckpoint):
                 floats[DTYPES[header.dtype]] += math.prod(header.shape)
         held = dtype or max(floats, key=floats.__getitem__, default=torch.float32)
         sizes = [scheme.size(module) for scheme, module in self._quantized.values()]
+        sizes += self._stacks.values()
         super().__init__(
             name,
             held,
@@ -63,7 +66,7 @@ class NamedCheckpoint(StoredCheckpoint):
         return frozenset(self._unread)
 
     def __contains__(self, key: str) -> bool:
-        return key in self._headers or key in self._quantized
+        return key in self._headers or key in self._quantized or key in self._stacks
 
     def differ(self, key: str, other: str) -> bool:
         if key not in self or other not in self:
@@ -99,6 +102,16 @@ class NamedCheckpoint(StoredCheckpoint):
             )
         self._unread -= {f"{module.name}.{part}" for part in module.headers if part != "bias"}
         return self._hashed(scheme.matrix(module, outputs, inputs))
+
+    def stack(self, key: str, form: Stack) -> list[WeightSource]:
+        name, _, part = key.rpartition(".")
+        own = {it: header for it, header in self._headers.items() if it.startswith(key)}
+        if self._scheme is None or (key in own and DTYPES.get(own[key].dtype) in FLOATS) or not own:
+            return super().stack(key, form)
+        self._unread -= own.keys() - {f"{key}_bias"}
+        headers = {it.rpartition(".")[2]: header for it, header in own.items()}
+        experts = self._scheme.experts(Module(self.name, name, headers, self._load), part, form)
+        return [it for expert in experts for it in form.parts_of(self._hashed(expert))]
 
 
 def _weight_beside(key: str) -> str:

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lockstep_generator.kernels.sources import CHUNK, Grouped, WeightSource
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.experts import ExpertsConfig
 from lockstep_generator.models.description import ModelConfig
+from lockstep_generator.models.formats.checkpoint import Stack
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 
 _VALUES_AT_ONCE = 2**18  # Bounds the float32 copy that each thread makes.
@@ -23,7 +26,7 @@ _LANES = 64  # Blocks that are searched side by side, so that the loops vectoriz
 
 
 class QuantizingCheckpoint(StoredCheckpoint):
-    """Another checkpoint, in `bits` bits. Vectors and learned positions stay as they are."""
+    """Another checkpoint, in `bits` bits. Vectors, positions and routers stay as they are."""
 
     def __init__(
         self, stored: StoredCheckpoint, config: ModelConfig, bits: int, threads: int | None = None
@@ -31,6 +34,8 @@ class QuantizingCheckpoint(StoredCheckpoint):
         self._stored, self._bits, self._threads = stored, bits, threads
         sensitive = _sensitive_weights(config)
         self._in_8_bits = tuple(sensitive)
+        routers = (name for it in config.blocks(ExpertsConfig) for name in it.names.router)
+        self._routers = tuple(f".{name}.weight" for name in routers)
         values = (stored.parameters * bits + sum(sensitive.values()) * (8 - bits)) // 8
         super().__init__(
             stored.name,
@@ -50,9 +55,15 @@ class QuantizingCheckpoint(StoredCheckpoint):
         return self._hashed(self._stored.read(key, *shape))
 
     def matrix(self, key: str, outputs: int, inputs: int, transposed: bool = False) -> WeightSource:
-        weight = self._stored.matrix(key, outputs, inputs, transposed).values
+        weight = self._stored.matrix(key, outputs, inputs, transposed)
+        if key.endswith(self._routers):  # A small error there picks another expert.
+            return self._hashed(weight)
         bits = 8 if key.endswith(self._in_8_bits) else self._bits
-        return self._hashed(quantize(weight, bits, self._threads))
+        return self._hashed(quantize(weight.values, bits, self._threads))
+
+    def stack(self, key: str, form: Stack) -> list[WeightSource]:
+        parts = self._stored.stack(key, form)
+        return [self._hashed(quantize(it.values, self._bits, self._threads)) for it in parts]
 
 
 def _sensitive_weights(config: ModelConfig) -> dict[str, int]:
@@ -62,7 +73,7 @@ def _sensitive_weights(config: ModelConfig) -> dict[str, int]:
     sizes = dict.fromkeys(embedding.head, 0) | {embedding.tokens: table}
     sizes[embedding.head[0]] = 0 if embedding.tied else table
     for index, layer in enumerate(config.layers):
-        if len(layer.mixer.qkv) == 3:
+        if isinstance(layer.mixer, AttentionConfig) and len(layer.mixer.qkv) == 3:
             name = f"{config.layout.layers}.{index}.{layer.mixer.qkv[2]}"
             sizes[name] = layer.mixer.kv_heads * layer.mixer.head_dim * config.hidden_size
     return {f"{name}.weight": size for name, size in sizes.items()}

@@ -13,14 +13,23 @@ from lockstep_generator.kernels.interface import Kernels
 from lockstep_generator.kernels.lora import NO_ADAPTERS, LoraLimits
 from lockstep_generator.kernels.sources import Encoding
 from lockstep_generator.models.description import ModelConfig
-from lockstep_generator.startup.self_test import attention, lora, matmul, rowwise, sampling
+from lockstep_generator.startup.self_test import (
+    attention,
+    delta_net,
+    experts,
+    lora,
+    matmul,
+    rowwise,
+    sampling,
+)
 from lockstep_generator.startup.self_test.inputs import Inputs
 from lockstep_generator.startup.self_test.trial import fault_in
 
 # Each is named after a kernel, and gives those trials of it that the model calls for.
 _TRIALS = (
     *(rowwise.embed, rowwise.pick, rowwise.rms_norm, rowwise.layer_norm),
-    *(matmul.linear, attention.attention),
+    *(rowwise.sigmoid_gate, rowwise.soft_cap, matmul.linear, attention.attention),
+    *(delta_net.delta_net, experts.route, experts.experts),
     *(sampling.sample, sampling.append, sampling.next_ids),
     *(sampling.scale_prompt_logits, sampling.score, lora.lora, lora.embed_lora),
 )

@@ -5,21 +5,21 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from lockstep_generator.data.slots import pages_for
-from lockstep_generator.kernels.interface import HeadNorms
+from lockstep_generator.kernels.interface import AttentionOptions, HeadNorms
 from lockstep_generator.models.blocks.attention import AttentionConfig
 from lockstep_generator.models.rotary import rotary_table
 from lockstep_generator.startup.self_test.inputs import LENGTH, Inputs
 from lockstep_generator.startup.self_test.trial import FEW, Trial
 
 _WINDOW = 100  # A longer one is cut to this, so that it hides something.
+_CAP = 1.5  # And a higher cap to this.
 _PREFIXES = (5, 37)  # Primes, so that one of them ends inside a tile of queries of any size.
 
 
 def attention(make: Inputs) -> Iterator[Trial]:
-    layers = dict.fromkeys(layer.mixer for layer in make.config.layers)
+    layers = dict.fromkeys(make.config.blocks(AttentionConfig))
     for layer in layers:
         cut = replace(layer, window=layer.window and min(layer.window, _WINDOW))
         yield suffix_trial(make, cut)
@@ -53,6 +53,10 @@ def _trial(make: Inputs, layer: AttentionConfig, values: Tensor) -> Trial:
     angles = rotary_table(make.config.rotary_frequencies[layer.rotary_table], LENGTH)
     gains = 0.8 + make.random(2, layer.head_dim).float() / 4 if layer.head_norms else None
     norms = None if gains is None else HeadNorms(gains.to(kernels.device), 1e-5)
+    sinks = 3 + make.random(layer.heads).float() if layer.sinks else None
+    cap = layer.score_cap and min(layer.score_cap, _CAP)
+    on_device = None if sinks is None else sinks.to(kernels.device)
+    options = AttentionOptions(layer.window, scale, norms, cap, on_device)
     dtype = kernels.cache_dtype(make.dtype)
     cache = kernels.new_cache(pages_for(LENGTH), layer.kv_heads, layer.head_dim, dtype)
     for half in (cache.keys, cache.values):
@@ -61,27 +65,30 @@ def _trial(make: Inputs, layer: AttentionConfig, values: Tensor) -> Trial:
     out = make.activations(torch.zeros(len(rows), layer.heads * layer.head_dim))
 
     def run(at: slice) -> None:
-        options = layer.window, scale, norms
-        kernels.attention(qkv[at], rotary, cache, slots, rows[at], out[at], *options)
+        kernels.attention(qkv[at], rotary, cache, slots, rows[at], out[at], options)
 
-    return Trial(run, [out, qkv], [_last_rows_by_torch(layer, values, angles, scale, gains)])
+    return Trial(run, [out, qkv], [_last_rows_by_torch(layer, values, angles, options)])
 
 
 def _last_rows_by_torch(
-    layer: AttentionConfig, qkv: Tensor, angles: Tensor, scale: float, gains: Tensor | None
+    layer: AttentionConfig, qkv: Tensor, angles: Tensor, options: AttentionOptions
 ) -> Tensor:
     length, heads = len(qkv), [layer.heads, layer.kv_heads, layer.kv_heads]
     cos, sin = angles[:length].chunk(2, dim=1)
 
     def rotated(x: Tensor) -> Tensor:
-        a, b = x.chunk(2, dim=-1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+        a, b = x[..., : angles.shape[1]].chunk(2, dim=-1)
+        return torch.cat([a * cos - b * sin, b * cos + a * sin, x[..., angles.shape[1] :]], dim=-1)
 
     q, k, v = qkv.float().transpose(0, 1).split_with_sizes(heads)
-    if gains is not None:
+    if options.norms:
+        gains = options.norms.weights.cpu()
         q, k = (torch.rms_norm(x, (layer.head_dim,), gains[i], 1e-5) for i, x in enumerate((q, k)))
     seen = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (layer.window or length))
-    attended = scaled_dot_product_attention(
-        rotated(q)[:, -FEW:], rotated(k), v, seen[-FEW:], scale=scale, enable_gqa=True
-    )
-    return attended.transpose(0, 1).flatten(1)
+    k, v = (it.repeat_interleave(layer.heads // layer.kv_heads, 0) for it in (rotated(k), v))
+    scores = rotated(q)[:, -FEW:] @ k.mT * (options.scale or 1)
+    if options.cap:
+        scores = options.cap * (scores / options.cap).tanh()
+    weights = scores.exp() * seen[-FEW:]
+    sinks = 0 if options.sinks is None else options.sinks.cpu().exp()[:, None, None]
+    return (weights @ v / (weights.sum(-1, keepdim=True) + sinks)).transpose(0, 1).flatten(1)

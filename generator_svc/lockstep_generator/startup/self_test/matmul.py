@@ -1,14 +1,18 @@
 """Trials of each variant of the matmul kernel that a model uses."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from lockstep_generator.kernels.interface import Activation, Matrix
+from lockstep_generator.kernels.matrix import CLAMP, CLAMPED_SLOPE, Activation, Matrix
 from lockstep_generator.kernels.sources import Dense, WeightSource, dequantized
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.experts import ExpertsConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
 from lockstep_generator.models.description import ModelConfig
 from lockstep_generator.startup.self_test.inputs import Inputs
 from lockstep_generator.startup.self_test.quantized import exact_activations, random_source
@@ -16,6 +20,13 @@ from lockstep_generator.startup.self_test.trial import Trial
 
 _OUTPUTS = 80
 _DEPTHS = (128, 1024)  # On a GPU, the deeper matrix takes split-K.
+_ACTIVATIONS: Mapping[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": silu,
+    "gelu": partial(gelu, approximate="tanh"),
+    "erf_gelu": gelu,
+    "clamped": lambda x: x * torch.sigmoid(CLAMPED_SLOPE * x),
+}
 
 
 class Variant(NamedTuple):
@@ -28,13 +39,12 @@ class Variant(NamedTuple):
 
     def finished(self, sums: Tensor, bias: Tensor) -> Tensor:
         """What the kernel writes over ones. With a gate, the gate's sums are the first columns."""
-        if self.gated:
-            z, result = sums.chunk(2, dim=1)
-        else:
-            z, result = sums + self.biased * bias + self.add, torch.ones(())
-        if self.activation:
-            z = silu(z) if self.activation == "silu" else gelu(z, approximate="tanh")
-        return z * result
+        if not self.gated:
+            return _ACTIVATIONS[self.activation](sums + self.biased * bias + self.add)
+        gate, up = (sums + self.biased * bias).chunk(2, dim=1)
+        if self.activation == "clamped":
+            gate, up = gate.clamp(max=CLAMP), up.clamp(-CLAMP, CLAMP) + 1
+        return _ACTIVATIONS[self.activation](gate) * up
 
 
 class Matmul(NamedTuple):
@@ -73,12 +83,16 @@ def batch_sizes(make: Inputs) -> tuple[int, ...]:
 
 
 def _layer_variants(config: ModelConfig) -> Iterator[Variant]:
-    for layer in config.layers:
-        attention, mlp = layer.mixer, layer.feed_forward
+    for attention in config.blocks(AttentionConfig):
         yield Variant(attention.qkv_bias)
         yield Variant(attention.out_bias, float32=True, add=not attention.post_norm)
+    for mlp in config.blocks(MlpConfig):
         yield Variant(mlp.bias, mlp.activation, mlp.gated)
         yield Variant(mlp.bias, float32=True, add=not mlp.post_norm)
+    for experts in config.blocks(ExpertsConfig):
+        yield Variant(experts.names.interleaved, float32=True)  # The router.
+    if config.is_recurrent:
+        yield from (Variant(), Variant(float32=True, add=True))
 
 
 def _logits_variant(config: ModelConfig) -> Variant:
@@ -89,7 +103,7 @@ def _logits_variant(config: ModelConfig) -> Variant:
 def _matmul(
     make: Inputs, variant: Variant, values: Tensor, weight: WeightSource, gate: WeightSource
 ) -> Matmul:
-    bias = make.random(variant.outputs).float()
+    bias = make.random(variant.outputs * (1 + variant.gated)).float()
     matrix = make.kernels.pack(
         weight,
         gate=gate if variant.gated else None,

@@ -9,7 +9,7 @@ from lockstep_generator.kernels.cpu.quantized import activations, matmul
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL, Layout, blocking
 from lockstep_generator.kernels.cpu.quantized.variant import Variant
 from lockstep_generator.kernels.cpu.team import Argument, Launch, Team
-from lockstep_generator.kernels.interface import Matrix
+from lockstep_generator.kernels.matrix import Matrix
 from lockstep_generator.kernels.sources import CHUNK
 
 Arguments = tuple[Argument, ...]
@@ -22,12 +22,12 @@ class QuantizedLaunches:
         self._no_order = torch.zeros(1, dtype=torch.int32)
 
     def embed(self, table: Matrix, rows: int, tokens: Arguments, results: Arguments) -> Launch:
-        variant, weights = self._weights(table)
+        variant, weights = self.weights(table)
         shape = *self._order(table), table.outputs, table.inputs
         return Launch(matmul.embed, rows, (variant, *tokens, *weights, *shape, *results))
 
     def linear(self, x: Tensor, matrix: Matrix, outputs: int, results: Arguments) -> list[Launch]:
-        variant, weights = self._weights(matrix)
+        variant, weights = self.weights(matrix)
         rows, height = len(x), variant.instructions.height
         tiles, chunks = -(-rows // height), weights[2] * weights[3]
         rounded = self._staging(rows * chunks * variant.layout.activation_words)
@@ -45,7 +45,7 @@ class QuantizedLaunches:
             ),
         ]
 
-    def _weights(self, matrix: Matrix) -> tuple[Variant, tuple[Tensor, int, int, int]]:
+    def weights(self, matrix: Matrix) -> tuple[Variant, tuple[Tensor, int, int, int]]:
         assert matrix.encoding is not None
         variant = Variant(Layout.of(matrix.encoding), self.instruction_set)
         records, chunks = blocking(matrix.encoding, matrix.inputs)

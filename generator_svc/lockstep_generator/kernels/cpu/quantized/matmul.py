@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from lockstep_generator.kernels.cpu.activations import NONE, activate, gated
 from lockstep_generator.kernels.cpu.compiler import inline
 from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
-from lockstep_generator.kernels.cpu.matmul import ADD, GATE, NONE, activate, rows_of
+from lockstep_generator.kernels.cpu.matmul import ADD, GATE, rows_of
 from lockstep_generator.kernels.cpu.pointers import Pointer, real, view
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL, PLANE_BYTES
 from lockstep_generator.kernels.cpu.quantized.tile import multiply_tile
@@ -25,11 +26,12 @@ def _finish(
         result = load(sums + first, HALF)
         if biased:
             result = result + load(bias + first, HALF)
-        if activation != NONE:
-            result = activate(result, activation)
         if mode == GATE:
-            result = result * load(sums + HALF, HALF)
-        elif mode == ADD:
+            up = load(sums + HALF, HALF)
+            result = gated(result, up + load(bias + HALF, HALF) if biased else up, activation)
+        elif activation != NONE:
+            result = activate(result, activation)
+        if mode == ADD:
             result = result + load(out + first, HALF)
         if count - first >= HALF:
             store(out + first, result)
@@ -120,6 +122,7 @@ def embed(
     tokens_stride: int,
     slots: Pointer,
     positions: Pointer,
+    first_id: int,
     weights: Pointer,
     panel_bytes: int,
     records: int,
@@ -135,8 +138,8 @@ def embed(
     out_stride: int,
 ) -> None:
     """Dequantizes a column of the packed table, which a tied model shares with its head."""
-    token = tokens[slots[row] * tokens_stride + positions[row]]
-    known = token < vocab_size
+    token = tokens[slots[row] * tokens_stride + positions[row]] - first_id
+    known = 0 <= token < vocab_size
     panel, column = divmod(token if known else 0, PANEL)
     out, block = out + row * out_stride, chunks * CHUNK
     for index in range(records):
@@ -154,6 +157,6 @@ def embed(
                 weight -= _factor(variant, offsets, multipliers, k, column)
             at = index * block + k
             out[order[at] if is_reordered else at] = weight * real(factor) if known else 0.0
-    if has_learned:
+    if has_learned and known:
         for k in range(width):
             out[k] += learned[positions[row] * width + k]

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from lockstep._service.gguf.model import GgufModel
 from lockstep_generator.kernels.sources import Dense, WeightSource, dequantized
+from lockstep_generator.models.blocks.attention import AttentionConfig
+from lockstep_generator.models.blocks.mlp import MlpConfig
 from lockstep_generator.models.description import LayerConfig, ModelConfig
 from lockstep_generator.models.formats.gguf.description import ROPE_FACTORS
 from lockstep_generator.models.formats.gguf.tensors import FLOATS, read_tensor
@@ -112,6 +114,10 @@ def _parts(config: ModelConfig, interleaved: bool) -> Iterator[_Part]:
 
 def _layer_parts(layer: LayerConfig, layer_norm: bool, interleaved: bool) -> Iterator[_Part]:
     attention, mlp = layer.mixer, layer.feed_forward
+    assert isinstance(attention, AttentionConfig)
+    assert isinstance(mlp, MlpConfig)
+    assert attention.norm
+    assert mlp.norm
     yield _Part(attention.norm, "attn_norm", layer_norm)
     if len(attention.qkv) == 1:
         yield _Part(attention.qkv[0], "attn_qkv", attention.qkv_bias)

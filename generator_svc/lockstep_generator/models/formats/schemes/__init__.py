@@ -8,11 +8,12 @@ from lockstep_generator.models.formats.schemes.base import Scheme
 from lockstep_generator.models.formats.schemes.compressed_tensors import CompressedTensors
 from lockstep_generator.models.formats.schemes.fp8 import Fp8
 from lockstep_generator.models.formats.schemes.gptq import Gptq
+from lockstep_generator.models.formats.schemes.mxfp4 import Mxfp4
 from lockstep_generator.models.formats.schemes.options import Options
 
 # By `quant_method`.
 _SCHEMES: Mapping[str, Callable[[Options], Scheme]] = {
-    scheme.name: scheme for scheme in (Fp8, Awq, Gptq, CompressedTensors)
+    scheme.name: scheme for scheme in (Fp8, Awq, Gptq, CompressedTensors, Mxfp4)
 }
 
 

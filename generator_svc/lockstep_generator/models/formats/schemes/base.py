@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lockstep._service.startup import StartupError
 from lockstep_generator.kernels.sources import Quantized
+from lockstep_generator.models.formats.checkpoint import Stack
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -75,6 +76,14 @@ class Scheme(ABC):
 
     @abstractmethod
     def matrix(self, module: Module, outputs: int, inputs: int) -> Quantized: ...
+
+    def stack_sizes(self, headers: Mapping[str, Header]) -> dict[str, tuple[int, int]]:
+        """`size` for each stack of experts that it holds, by the key that floats would have."""
+        return {}
+
+    def experts(self, module: Module, name: str, form: Stack) -> list[Quantized]:
+        """Those of such a stack, which is that part of the module."""
+        raise module.error(name, f"is a stack of experts, which {self.name} does not support")
 
     def size(self, module: Module) -> tuple[int, int]:
         """A module's parameters, and the bytes that they take once loaded. It reads no tensor."""
