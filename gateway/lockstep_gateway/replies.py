@@ -73,6 +73,8 @@ class Reply(ABC, Generic[Asked]):
             fields["token_ids"] = [token.id for token in choice.tokens]
         if self._body.return_speculation:
             fields["drafted"] = [token.drafted for token in choice.tokens]
+        if self._body.return_routed_experts:
+            fields["routed_experts"] = choice.routed_experts
         return fields
 
     def _chunk(self, choice: Json) -> Json:

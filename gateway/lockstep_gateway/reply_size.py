@@ -4,6 +4,8 @@ from lockstep._service.limits import over_limit
 from lockstep.client import Info, Options
 from lockstep.errors import InvalidRequestError
 
+_LOGPROBS_FOR_A_ROUTING = 32  # A token's experts take about the memory of so many.
+
 
 class ReplySize:
     """Counts what the gateway must hold: a prompt's scores once, and a plain reply's own.
@@ -15,13 +17,14 @@ class ReplySize:
     def __init__(self, options: Options, holds_generated: bool, info: Info, limit: int) -> None:
         self._options, self._holds_generated = options, holds_generated
         self._info, self._limit = info, limit
+        self._routing = _LOGPROBS_FOR_A_ROUTING * options.get("return_routed_experts", False)
         self._held = 0
         self._certain_to_come = 0
 
     def add_prompt(self, length: int) -> None:
         options = self._options
-        if (alternatives := options.get("prompt_logprobs")) is not None:
-            self._held += length * self._width(alternatives)
+        if (alternatives := options.get("prompt_logprobs")) is not None or self._routing:
+            self._held += length * self._width(alternatives or 0)
             self._check(self._held, "prompt", "Send fewer prompts, or ask for fewer alternatives")
         room = self._info.max_model_len - length
         tokens = options.get("min_tokens", 0)
@@ -39,7 +42,7 @@ class ReplySize:
         return self._holds_generated * tokens * self._width(self._options.get("logprobs", 0))
 
     def _width(self, alternatives: int) -> int:
-        return 1 + min(alternatives, self._info.max_logprobs)
+        return 1 + min(alternatives, self._info.max_logprobs) + self._routing
 
     def _check_generated(self, count: int) -> None:
         self._check(count, "max_tokens", "Stream it, or ask for fewer tokens or alternatives")

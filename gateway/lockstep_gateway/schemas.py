@@ -189,6 +189,8 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     """Spell every token in the logprobs as `token_id:N`."""
+    return_routed_experts: bool | None = None
+    """Add `routed_experts` to each choice: each position's experts, layer by layer."""
     return_speculation: bool = False
     """Add `drafted` to each choice: whether each token was an accepted draft token."""
 

@@ -74,7 +74,6 @@ _HARMLESS_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
         "return_meta_info": (False,),
         "return_output_ids_in_sglext": (False,),
         "return_prompt_token_ids": (False,),
-        "return_routed_experts": (False,),
         "return_sampling_mask": (False,),
         "sampling_logprobs_mode": (),
         "sampling_seed": (),

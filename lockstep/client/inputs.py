@@ -85,6 +85,8 @@ class Options(TypedDict, total=False):
     """The temperature that the prompt is scored at. Default: 1."""
     logprobs_mode: Literal["raw", "processed"]
     """The model's own distribution (default), or the one that was sampled from."""
+    return_routed_experts: bool
+    """Fill `Choice.routed_experts`. The prompt is then scored too."""
     echo: bool
     """Return the prompt's text in `Choice.prompt_text`."""
     add_special_tokens: bool | None

@@ -36,6 +36,8 @@ class Token:
     """Whether it was a draft token that the target accepted."""
     alternatives: list[Alternative]
     """Best first. They need not include the token itself."""
+    routed_experts: list[list[int]] | None = None
+    """If asked for: layer by layer, the experts of the position before it, which chose it."""
 
 
 @dataclass(slots=True)
@@ -83,6 +85,13 @@ class Choice:
     """Under `prompt_logprobs`."""
     fingerprints: list[FingerprintChange] = field(default_factory=list)
     """Empty unless the weights changed. The request's fingerprint holds until the first change."""
+
+    @property
+    def routed_experts(self) -> list[list[list[int]]]:
+        """If asked for: [position][layer][expert], from the prompt's first token to the last but
+        one of the answer, since the model never reads the last."""
+        tokens = self.prompt_tokens + self.tokens
+        return [token.routed_experts for token in tokens if token.routed_experts]
 
     @property
     def message(self) -> Message:

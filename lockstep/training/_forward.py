@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from lockstep.training._models import decoder_layers
+from lockstep.training._routing import Choice, choices, choosing
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -32,30 +33,36 @@ def with_values(own: Tensor, values: Tensor) -> Tensor:
 
 
 @contextmanager
-def replacing_layer_outputs(model: nn.Module, outputs: Tensor) -> Iterator[None]:
-    """Within it, layer i returns `outputs[i]`, and dropout is off, as it is in the server."""
+def replacing_layer_outputs(
+    model: nn.Module, outputs: Tensor, routing: Tensor | None
+) -> Iterator[None]:
+    """Within it, layer i returns `outputs[i]`, routers choose by `routing`, and dropout is off."""
+    layers = decoder_layers(model)
     with ExitStack() as stack:
-        for layer, output in zip(decoder_layers(model), outputs, strict=True):
-            stack.enter_context(_returning(layer, output))
+        for layer, output, choice in zip(layers, outputs, choices(layers, routing), strict=True):
+            stack.enter_context(_returning(layer, output, choice))
         stack.enter_context(_eval_mode(model))
         yield
 
 
 @contextmanager
-def _returning(layer: GradientCheckpointingLayer, output: Tensor) -> Iterator[None]:
+def _returning(
+    layer: GradientCheckpointingLayer, output: Tensor, choice: Choice | None
+) -> Iterator[None]:
     """Eval mode also turns off transformers' gradient checkpointing, so that is done here."""
     own_forward, patched = layer.forward, "forward" in vars(layer)
     checkpointed = layer.gradient_checkpointing and layer.training
 
-    def without_dropout(*args: Any, **kwargs: Any) -> Any:
-        with _eval_mode(layer):  # The backward pass recomputes it once the model trains again.
+    def as_served(*args: Any, **kwargs: Any) -> Any:
+        # The backward pass may compute it again, once the model trains again.
+        with _eval_mode(layer), choosing(choice):
             return own_forward(*args, **kwargs)
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         if checkpointed:
-            own = checkpoint(without_dropout, *args, use_reentrant=False, **kwargs)
+            own = checkpoint(as_served, *args, use_reentrant=False, **kwargs)
         else:
-            own = own_forward(*args, **kwargs)
+            own = as_served(*args, **kwargs)
         return with_values(own, output)
 
     vars(layer)["forward"] = forward

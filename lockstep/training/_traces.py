@@ -26,6 +26,15 @@ class Trace(NamedTuple):
 
     logprobs: Tensor  # float32 [sequences, longest]: of the id that follows each position
     layer_outputs: Tensor | None  # float32 [layers, sequences, longest, hidden_size]
+    # By sequence, its chunks' experts: int32 [positions, layers with experts, chosen].
+    experts: Sequence[list[Tensor]] = ()
+
+    def routing(self) -> Tensor | None:
+        """[layers with experts, sequences × (longest - 1), chosen], as a router sees a batch."""
+        if not any(self.experts):
+            return None
+        padded = nn.utils.rnn.pad_sequence(list(map(torch.cat, self.experts)), batch_first=True)
+        return padded.flatten(0, 1).transpose(0, 1).long()
 
 
 def fetch_trace(
@@ -41,7 +50,8 @@ def fetch_trace(
     trace = Trace(_zeros(*shape), None)
     if not logprobs_only:
         hidden_size = unwrapped(model).config.get_text_config().hidden_size
-        trace = Trace(trace.logprobs, _zeros(len(decoder_layers(model)), *shape, hidden_size))
+        outputs = _zeros(len(decoder_layers(model)), *shape, hidden_size)
+        trace = Trace(trace.logprobs, outputs, [[] for _ in sequences])
     requests = [
         trace_pb2.TraceRequest(
             ids=ids,
@@ -92,3 +102,10 @@ def _write(trace: Trace, row: int, start: int, chunk: trace_pb2.TraceResponse) -
         )
     outputs = np.frombuffer(chunk.layer_outputs, "<f4").reshape(layers, -1, hidden_size)
     trace.layer_outputs.numpy()[:, row, positions] = outputs
+    if chunk.expert_layers:
+        if start == 0:  # Also of a trace that begins again on another replica.
+            trace.experts[row].clear()
+        experts = np.frombuffer(chunk.experts, "<i4").reshape(
+            outputs.shape[1], chunk.expert_layers, -1
+        )
+        trace.experts[row].append(torch.tensor(experts, device="cpu"))

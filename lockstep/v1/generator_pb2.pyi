@@ -285,6 +285,7 @@ class GenerateRequest(_message.Message):
     PROMPT_LOGPROBS_TEMPERATURE_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     FOLLOW_UPDATES_FIELD_NUMBER: _builtins.int
+    RETURN_ROUTED_EXPERTS_FIELD_NUMBER: _builtins.int
     sample_index: _builtins.int
     """Tells apart the samples of one prompt under one seed."""
     max_tokens: _builtins.int
@@ -315,6 +316,8 @@ class GenerateRequest(_message.Message):
     """The name of a LoRA adapter; empty for the base model. Fingerprints are then the adapter's."""
     follow_updates: _builtins.bool
     """The caller reads `GenerateResponse.fingerprint`, so the sequence may go on under new weights."""
+    return_routed_experts: _builtins.bool
+    """Fills `Token.experts`: of generated tokens and, with `prompt_logprobs`, of the prompt's."""
     @_builtins.property
     def prompt_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Used as given: nothing is added. At least one."""
@@ -354,10 +357,11 @@ class GenerateRequest(_message.Message):
         prompt_logprobs_temperature: _builtins.float | None = ...,
         adapter: _builtins.str = ...,
         follow_updates: _builtins.bool = ...,
+        return_routed_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_temperature", b"_prompt_logprobs_temperature", "_speculate", b"_speculate", "constraint", b"constraint", "max_tokens", b"max_tokens", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_temperature", b"prompt_logprobs_temperature", "resume", b"resume", "sampling", b"sampling", "speculate", b"speculate"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_temperature", b"_prompt_logprobs_temperature", "_speculate", b"_speculate", "adapter", b"adapter", "cache_salt", b"cache_salt", "constraint", b"constraint", "follow_updates", b"follow_updates", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prediction_ids", b"prediction_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_temperature", b"prompt_logprobs_temperature", "request_id", b"request_id", "resume", b"resume", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_temperature", b"_prompt_logprobs_temperature", "_speculate", b"_speculate", "adapter", b"adapter", "cache_salt", b"cache_salt", "constraint", b"constraint", "follow_updates", b"follow_updates", "ignore_eos", b"ignore_eos", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prediction_ids", b"prediction_ids", "priority", b"priority", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_temperature", b"prompt_logprobs_temperature", "request_id", b"request_id", "resume", b"resume", "return_routed_experts", b"return_routed_experts", "sample_index", b"sample_index", "sampling", b"sampling", "speculate", b"speculate", "stop_token_ids", b"stop_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
@@ -639,6 +643,8 @@ class Token(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     DRAFTED_FIELD_NUMBER: _builtins.int
     PREDICTED_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    EXPERT_LAYERS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     logprob: _builtins.float
     """Probability zero is -infinity."""
@@ -648,12 +654,19 @@ class Token(_message.Message):
     """Whether this token was a guess that the target kept."""
     predicted: _builtins.bool
     """Whether prediction_ids foresaw this token. Unlike `drafted`, it depends on the request alone."""
+    expert_layers: _builtins.int
     @_builtins.property
     def top_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The best tokens at this position, best first. They need not include `id`."""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def experts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The experts that the position before it took, which gave its logprob: [expert_layers, chosen],
+        best first.
+        """
+
     def __init__(
         self,
         *,
@@ -664,10 +677,12 @@ class Token(_message.Message):
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
         drafted: _builtins.bool = ...,
         predicted: _builtins.bool = ...,
+        experts: _abc.Iterable[_builtins.int] | None = ...,
+        expert_layers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "id", b"id", "logprob", b"logprob", "predicted", b"predicted", "rank", b"rank", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafted", b"drafted", "expert_layers", b"expert_layers", "experts", b"experts", "id", b"id", "logprob", b"logprob", "predicted", b"predicted", "rank", b"rank", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

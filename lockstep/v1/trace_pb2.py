@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lockstep/v1/trace.proto\x12\x0blockstep.v1\"\x82\x01\n\x0cTraceRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x18\n\x0btemperature\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x15\n\rlogprobs_only\x18\x05 \x01(\x08\x42\x0e\n\x0c_temperature\"]\n\rTraceResponse\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x15\n\rlayer_outputs\x18\x02 \x01(\x0c\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r2P\n\x0cTraceService\x12@\n\x05Trace\x12\x19.lockstep.v1.TraceRequest\x1a\x1a.lockstep.v1.TraceResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17lockstep/v1/trace.proto\x12\x0blockstep.v1\"\x82\x01\n\x0cTraceRequest\x12\x0b\n\x03ids\x18\x01 \x03(\r\x12\x18\n\x0btemperature\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12\x0f\n\x07\x61\x64\x61pter\x18\x03 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x15\n\rlogprobs_only\x18\x05 \x01(\x08\x42\x0e\n\x0c_temperature\"\x85\x01\n\rTraceResponse\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\x15\n\rlayer_outputs\x18\x02 \x01(\x0c\x12\x0e\n\x06layers\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r\x12\x0f\n\x07\x65xperts\x18\x05 \x01(\x0c\x12\x15\n\rexpert_layers\x18\x06 \x01(\r2P\n\x0cTraceService\x12@\n\x05Trace\x12\x19.lockstep.v1.TraceRequest\x1a\x1a.lockstep.v1.TraceResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TRACEREQUEST']._serialized_start=41
   _globals['_TRACEREQUEST']._serialized_end=171
-  _globals['_TRACERESPONSE']._serialized_start=173
-  _globals['_TRACERESPONSE']._serialized_end=266
-  _globals['_TRACESERVICE']._serialized_start=268
-  _globals['_TRACESERVICE']._serialized_end=348
+  _globals['_TRACERESPONSE']._serialized_start=174
+  _globals['_TRACERESPONSE']._serialized_end=307
+  _globals['_TRACESERVICE']._serialized_start=309
+  _globals['_TRACESERVICE']._serialized_end=389
 # @@protoc_insertion_point(module_scope)

@@ -78,10 +78,15 @@ class TraceResponse(_message.Message):
     LAYER_OUTPUTS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
     HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
+    EXPERTS_FIELD_NUMBER: _builtins.int
+    EXPERT_LAYERS_FIELD_NUMBER: _builtins.int
     layer_outputs: _builtins.bytes
     """The residual stream after each layer: [layers, positions, hidden_size] little-endian float32."""
     layers: _builtins.int
     hidden_size: _builtins.int
+    experts: _builtins.bytes
+    """With `layer_outputs`, the routing: [positions, expert_layers, chosen] little-endian int32."""
+    expert_layers: _builtins.int
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """For each position, the logprob of the id that follows it."""
@@ -93,10 +98,12 @@ class TraceResponse(_message.Message):
         layer_outputs: _builtins.bytes = ...,
         layers: _builtins.int = ...,
         hidden_size: _builtins.int = ...,
+        experts: _builtins.bytes = ...,
+        expert_layers: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_size", b"hidden_size", "layer_outputs", b"layer_outputs", "layers", b"layers", "logprobs", b"logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expert_layers", b"expert_layers", "experts", b"experts", "hidden_size", b"hidden_size", "layer_outputs", b"layer_outputs", "layers", b"layers", "logprobs", b"logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,6 +18,9 @@ class DialectBody(TemplateFields, GenerationBody):
             "n": Unsupported("A reply has one answer; /v1/chat/completions gives several.", (1,)),
             "prompt_logprobs": _SCORING,
             "prompt_logprobs_temperature": _SCORING,
+            "return_routed_experts": Unsupported(
+                "Ask for them with /v1/chat/completions or /v1/completions.", (False,)
+            ),
         }
     )
 

@@ -59,7 +59,7 @@ class Token(NamedTuple):
     top_logprobs: list[float]
     drafted: bool = False  # Whether it was a guess that the target kept.
     predicted: bool = False  # Whether it matches the request's prediction.
-    experts: list[int] | None = None  # Of the position before it, layer after layer.
+    experts: list[list[int]] | None = None  # Of the position before it, by layer.
 
 
 class FinishReason(enum.Enum):

@@ -18,7 +18,7 @@ class Scores:
     # int32 [tokens, 3 + 2 × alternatives]: the id, the logprob's bits and the rank, then an id and
     # a logprob's bits for each alternative, best first.
     words: Array
-    experts: Array | None = None  # [tokens, layers × chosen]: of the row that scored each token
+    experts: Array | None = None  # [tokens, layers, chosen]: of the row that scored each token
 
     @classmethod
     def of(

@@ -36,7 +36,8 @@ class TargetExecutor(ModelRunner):
         ids, next_ids, logprobs, ranks, _ = columns[:, : self._outputs]
         experts = None
         if self._wants_experts:
-            experts = download(self._routed[: self._outputs])[0].astype(np.uint16)
+            shape = self._outputs, *self.slots.layout.limits.routing_shape
+            experts = download(self._routed[: self._outputs])[0].astype(np.uint16).reshape(shape)
         return Outputs(Scores.of(ids, logprobs, ranks, tops[0], tops[1], experts), next_ids)
 
     def check_device(self) -> None:

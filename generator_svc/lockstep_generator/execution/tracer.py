@@ -24,7 +24,7 @@ _CHUNK_BYTES = 64 * 2**20  # Of layer outputs, on the device and again on the ho
 class Chunk(NamedTuple):
     logprobs: Array  # float32 [rows]: of the token after each row
     layer_outputs: Array | None  # float32 [layers, rows, hidden_size]
-    experts: Array | None = None  # int32 [rows, layers with experts × chosen]
+    experts: Array | None = None  # int32 [rows, layers with experts, chosen]
 
 
 class Tracer:
@@ -35,7 +35,7 @@ class Tracer:
     ) -> None:
         config, kernels, length = decoder.config, decoder.kernels, len(request.prompt_ids)
         self._kernels, self._logprobs_only = kernels, logprobs_only
-        self._residual_unit, self._routed_width = config.residual_unit, decoder.routed.width
+        self._residual_unit, self._routing = config.residual_unit, config.routing_shape
         self._start, self._end = 0, length - 1  # The last token is only scored.
         row_bytes = 4 * len(config.layers) * config.hidden_size
         self._rows = min(self._end, kernels.logit_rows, max(1, _CHUNK_BYTES // row_bytes))
@@ -59,11 +59,13 @@ class Tracer:
         if adapter is not None:
             slots.adapter[0] = adapter
 
-        routed = positions.new_zeros(count, self._routed_width)
+        routed = positions.new_zeros(count, *self._routing)
         outputs: list[Tensor] = []
         tap = None if self._logprobs_only else lambda residual: outputs.append(residual.clone())
         self._model.forward(slots, rows, adapted=adapter is not None, tap=tap)
-        self._model.logits(self._range(0, count), logits, adapter is not None, tap, routed)
+        self._model.logits(
+            self._range(0, count), logits, adapter is not None, tap, routed.flatten(1)
+        )
 
         ids, ranks, no_alternatives = (torch.zeros_like(positions) for _ in range(3))
         logprobs = logits.new_zeros(count)

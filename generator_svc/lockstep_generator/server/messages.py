@@ -55,6 +55,7 @@ def read_request(message: pb.GenerateRequest) -> Request:
             if message.HasField("prompt_logprobs_temperature")
             else 1.0
         ),
+        return_routed_experts=message.return_routed_experts,
     )
 
 
@@ -100,4 +101,6 @@ def _write_token(token: Token) -> pb.Token:
         top_logprobs=token.top_logprobs,
         drafted=token.drafted,
         predicted=token.predicted,
+        experts=token.experts and chain.from_iterable(token.experts),
+        expert_layers=token.experts and len(token.experts),
     )

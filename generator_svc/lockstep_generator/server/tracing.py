@@ -124,11 +124,14 @@ def _messages(chunk: Chunk) -> Iterator[pb.TraceResponse]:
         yield pb.TraceResponse(logprobs=chunk.logprobs.tolist())
         return
     layers, rows, hidden_size = chunk.layer_outputs.shape
-    most = max(1, _MESSAGE_BYTES // (4 * layers * hidden_size))
+    assert chunk.experts is not None
+    most = max(1, _MESSAGE_BYTES // (4 * layers * hidden_size + chunk.experts[0].nbytes))
     for start in range(0, rows, most):
         yield pb.TraceResponse(
             logprobs=chunk.logprobs[start : start + most].tolist(),
             layer_outputs=chunk.layer_outputs[:, start : start + most].tobytes(),
             layers=layers,
             hidden_size=hidden_size,
+            experts=chunk.experts[start : start + most].tobytes(),
+            expert_layers=chunk.experts.shape[1],
         )

@@ -138,6 +138,13 @@ class Sequence:
         """Add what has arrived to the part. True once it has final tokens, or the end."""
         assert self._detokenizing is not None
         arrivals, response, scores = await self._detokenizing.advance()
+        if self._template.generate.return_routed_experts and not all(
+            token.expert_layers for token in arrivals.prompt_tokens + arrivals.tokens
+        ):
+            raise InvalidRequestError(
+                "The generator is of a release that has no return_routed_experts.",
+                "return_routed_experts",
+            )
         if arrivals.prompt_tokens:
             part.prompt_tokens += _tokens(response.prompt_pieces, arrivals.prompt_tokens)
         part.text += response.text  # The end of an echoed prompt may come before any piece.
@@ -225,9 +232,15 @@ def _tokens(
             score.rank,
             score.drafted,
             _alternatives(piece, score) if score.top_ids else [],
+            _experts(score) if score.expert_layers else None,
         )
         for piece, score in zip(pieces, scores, strict=False)
     ]
+
+
+def _experts(score: generator_pb2.Token) -> list[list[int]]:
+    chosen = len(score.experts) // score.expert_layers
+    return [score.experts[at : at + chosen] for at in range(0, len(score.experts), chosen)]
 
 
 def _alternatives(piece: tokenizer_pb2.Piece, score: generator_pb2.Token) -> list[Alternative]:

@@ -42,6 +42,8 @@ def template(options: Options) -> Template:
     given = {name: _CHECKS[name](name, it) for name, it in options.items() if it is not None}
     given.setdefault("seed", secrets.randbits(_SEED_BITS))
     given.setdefault("request_id", secrets.token_hex(16))
+    if given.get("return_routed_experts"):
+        given.setdefault("prompt_logprobs", 0)  # The prompt's experts come with its scores.
     constraining = [
         it for it in ("response_format", "structured_outputs") if given.get(it) is not None
     ]
@@ -166,6 +168,7 @@ _CHECKS: Mapping[str, Callable[[str, object], Any]] = MappingProxyType(
         "prompt_logprobs": checks.integer,
         "prompt_logprobs_temperature": checks.number,
         "logprobs_mode": _logprobs_mode,
+        "return_routed_experts": checks.switch,
         "echo": checks.switch,
         "add_special_tokens": checks.switch,
         "skip_special_tokens": checks.switch,
