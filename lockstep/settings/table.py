@@ -21,6 +21,10 @@ def _flag(default: T, parse: Callable[[str], Any], commands: str, meaning: str) 
 
 _FILES = "batch verify"  # They run the services in their own process, unless they have --url.
 _MODEL_USERS = f"serve tokenizer generator {_FILES}"
+_TOOL_FORMATS = (
+    *("glm", "glm-compact", "granite", "harmony", "hermes"),
+    *("llama3", "mistral", "mistral-args", "qwen-xml"),
+)
 _TOKENIZER = f"serve tokenizer {_FILES}"
 _GENERATOR = f"serve generator {_FILES}"
 _GATEWAY = f"serve gateway {_FILES}"
@@ -103,9 +107,9 @@ class Settings:
     )
     tool_format: str = _flag(
         "auto",
-        values.one_of("auto", "hermes", "llama3", "mistral", "mistral-args"),
+        values.one_of("auto", *_TOOL_FORMATS),
         _TOKENIZER,
-        "how calls are written: auto (as the template does), hermes, llama3, mistral, mistral-args",
+        f"how calls are written: auto (as the template does), {', '.join(_TOOL_FORMATS)}",
     )
     max_stop_strings: int = _flag(
         32, values.count, _TOKENIZER, "the most stop strings in a request"

@@ -465,6 +465,7 @@ class Reading(_message.Message):
     SINGLE_CALL_FIELD_NUMBER: _builtins.int
     JSON_ANSWER_FIELD_NUMBER: _builtins.int
     CALL_ID_SALT_FIELD_NUMBER: _builtins.int
+    TEXT_PARAMETERS_FIELD_NUMBER: _builtins.int
     thinking: Global___Thinking.ValueType
     single_call: _builtins.bool
     """Calls after the first are dropped."""
@@ -476,6 +477,10 @@ class Reading(_message.Message):
     def tool_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only these can be called."""
 
+    @_builtins.property
+    def text_parameters(self) -> _containers.RepeatedCompositeFieldContainer[Global___TextParameter]:
+        """For a form that writes texts with no quotes: the parameters whose values are never JSON."""
+
     def __init__(
         self,
         *,
@@ -484,14 +489,41 @@ class Reading(_message.Message):
         single_call: _builtins.bool = ...,
         json_answer: _builtins.bool = ...,
         call_id_salt: _builtins.str = ...,
+        text_parameters: _abc.Iterable[Global___TextParameter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id_salt", b"call_id_salt", "json_answer", b"json_answer", "single_call", b"single_call", "thinking", b"thinking", "tool_names", b"tool_names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id_salt", b"call_id_salt", "json_answer", b"json_answer", "single_call", b"single_call", "text_parameters", b"text_parameters", "thinking", b"thinking", "tool_names", b"tool_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reading: _TypeAlias = Reading  # noqa: Y015
+
+@_typing.final
+class TextParameter(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOOL_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    NULLABLE_FIELD_NUMBER: _builtins.int
+    tool: _builtins.str
+    name: _builtins.str
+    nullable: _builtins.bool
+    """Whether `null` and `None` mean no value."""
+    def __init__(
+        self,
+        *,
+        tool: _builtins.str = ...,
+        name: _builtins.str = ...,
+        nullable: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "nullable", b"nullable", "tool", b"tool"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TextParameter: _TypeAlias = TextParameter  # noqa: Y015
 
 @_typing.final
 class EncodeResponse(_message.Message):

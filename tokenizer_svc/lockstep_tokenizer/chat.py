@@ -101,6 +101,13 @@ class ChatTemplate:
             message = message | {
                 "reasoning": message.get("reasoning", message["reasoning_content"])
             }
+        # Harmony's templates write the content before a call as its reasoning, and refuse both.
+        if (
+            self.dialect.form.channels
+            and "reasoning_content" in message
+            and not message.get("content")
+        ):
+            message = {"thinking": message["reasoning_content"]} | message
         role = message["role"]
         if role in _COMMON_ROLES or role in self._quoted:
             return message

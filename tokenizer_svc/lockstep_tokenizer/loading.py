@@ -58,8 +58,6 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
     sources = _template_sources(settings.chat_template, stored.chat_template)
     flags = [settings.trust_message_tokens, settings.tool_format]
     named = sources if "tool_use" in sources else sources.get("default")
-    decisive = json.dumps([named, roles, *flags, FIXED_NOW, TEXT_VERSION], sort_keys=True)
-    fingerprint = hashlib.sha256((tokenizer.to_str() + decisive).encode()).hexdigest()[:16]
 
     vocabulary = Vocabulary(tokenizer)
     templates = None
@@ -71,6 +69,9 @@ def load_tokenizer(settings: Settings) -> LoadedTokenizer:
             for name, source in sources.items()
         }
         templates = ChatTemplates(**compiled)
+        flags += [name for it in compiled.values() if (name := it.dialect.fingerprinted)]
+    decisive = json.dumps([named, roles, *flags, FIXED_NOW, TEXT_VERSION], sort_keys=True)
+    fingerprint = hashlib.sha256((tokenizer.to_str() + decisive).encode()).hexdigest()[:16]
     return LoadedTokenizer(
         vocabulary=vocabulary,
         encoder=Encoder(tokenizer, vocabulary),

@@ -15,7 +15,7 @@ from lockstep_tokenizer.tools.arguments import closed
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
 
-_ANY = "(?s:.*)"
+ANY = "(?s:.*)"
 
 
 class Grammar:
@@ -62,21 +62,25 @@ class Grammar:
 
     def _call(self, function: Function) -> str:
         head, tail = self._form.around_arguments(function.name)
-        schema = closed(function.parameters)
-        schema |= {"type": "object", "x-guidance": dict(ARGUMENTS_LAYOUT)}
-        arguments = self._rule(str(Embedded(schema, function.index, function.strict)))
-        return f"{self._literal(head)} {arguments} {self._literal(tail)}"
+        return f"{self._literal(head)} {self._arguments(function)} {self._literal(tail)}"
+
+    def _arguments(self, function: Function) -> str:
+        return self._json(closed(function.parameters) | {"type": "object"}, function)
+
+    def _json(self, schema: Json, function: Function) -> str:
+        schema = schema | {"x-guidance": dict(ARGUMENTS_LAYOUT)}
+        return self._rule(str(Embedded(schema, function.index, function.strict)))
 
     def _through(self, marker: str, bad_starts: Sequence[str] = ()) -> str:
         """Free text up to the first `marker`, and that."""
         if marker in self._marker_ids:
             return f"{self._free(marker, bad_starts)}? {self._literal([marker])}"
-        ending = f"/{_ANY}{_escape(marker)}/{_not_starting(bad_starts)}"
+        ending = f"/{ANY}{escape(marker)}/{_not_starting(bad_starts)}"
         return self._rule(self._rule(ending, "TEXT"), attribute="[lazy]")
 
     def _free(self, marker: str, bad_starts: Sequence[str]) -> str:
         # A marker spelled with other tokens would be read as one too, so free text never holds it.
-        without = f" & ~/{_ANY}{_escape(marker)}{_ANY}/"
+        without = f" & ~/{ANY}{escape(marker)}{ANY}/"
         return self._rule(f"/(?s:.+)/{without}{_not_starting(bad_starts)}", "TEXT")
 
     def _literal(self, texts: Iterable[str]) -> str:
@@ -91,8 +95,8 @@ class Grammar:
 
 
 def _not_starting(texts: Sequence[str]) -> str:
-    return "".join(rf" & ~/\s*{_escape(it)}{_ANY}/" for it in texts)
+    return "".join(rf" & ~/\s*{escape(it)}{ANY}/" for it in texts)
 
 
-def _escape(marker: str) -> str:
+def escape(marker: str) -> str:
     return re.escape(marker).replace("/", r"\/")

@@ -16,7 +16,7 @@ from lockstep_tokenizer.tools.forms import END_THINK, THINK, Form
 _OTHER_KEY = re.compile(r'\{\s*"(?!(?:name|arguments|parameters|type|id)")[^"]*"')
 # What is held is read again with each token, so these keep the cost linear. The first has room
 # for the longest name, an id and their markers.
-_LONGEST_HEAD = 256
+LONGEST_HEAD = 256
 _LONGEST_SPACE = 64
 
 
@@ -94,21 +94,24 @@ class Parser:
     def _in_head(self) -> bool:
         held, before = self._held, self._before_call.match(self._held)
         start = before.end() if before else 0
-        head = self._head.match(held, start, start + _LONGEST_HEAD)
+        head = self._head.match(held, start, start + LONGEST_HEAD)
         if head and head[1] in self._names:
             self._take(head.end())
-            self._listener.call(head[1])
+            self._begin_call(head[1])
             return self._go(self._in_arguments)
         if self._form.key is None:
-            waits = not head and len(held) < _LONGEST_HEAD and not self._ended
+            waits = not head and len(held) < LONGEST_HEAD and not self._ended
             return not waits and self._give_up(start)
-        if start == len(held) < _LONGEST_HEAD and not self._ended:
+        if start == len(held) < LONGEST_HEAD and not self._ended:
             return False
         if not held.startswith("{", start):
             return self._give_up(start)
-        if head or _OTHER_KEY.match(held, start, start + _LONGEST_HEAD):
+        if head or _OTHER_KEY.match(held, start, start + LONGEST_HEAD):
             return self._give_up(start + 1)
         return self._await_whole_call(start)
+
+    def _begin_call(self, name: str) -> None:
+        self._listener.call(name)
 
     def _await_whole_call(self, start: int) -> bool:
         """For a call with its keys in another order, or its arguments missing or in a string."""

@@ -4,12 +4,15 @@ from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.conversation import Chat
 from lockstep_tokenizer.tools.dialect import Dialect
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
-from lockstep_tokenizer.tools.grammar import Grammar
+from lockstep_tokenizer.tools.other_grammars import grammar_for
+from lockstep_tokenizer.tools.parameters import parameters_of
 
 
 def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | None, str]:
     """None where the reply is plain text; the grammar is empty where none is needed."""
     thinking = _thinking(chat, prompt) if dialect.thinks else pb.THINKING_UNSPECIFIED
+    if dialect.form.channels and chat.continue_final_message:
+        return None, ""  # The prompt ends within the answer, which is the last message.
     if not thinking and not chat.functions:
         return None, ""
     functions = chat.functions
@@ -21,7 +24,12 @@ def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | 
         json_answer=chat.answer_schema is not None and not chat.must_call,
     )
 
-    grammar = Grammar(dialect)
+    for function in functions if dialect.form.tags else ():
+        for it in parameters_of(function.parameters):
+            if it.texts is not None:
+                reading.text_parameters.add(tool=function.name, name=it.name, nullable=it.nullable)
+
+    grammar = grammar_for(dialect)
     if chat.must_call:
         answer = grammar.calls(functions, several)
     elif chat.answer_schema is not None:

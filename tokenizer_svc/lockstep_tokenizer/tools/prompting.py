@@ -18,7 +18,7 @@ def arrange(
     """The template's `messages` and `tools`. Special tokens' text must be hidden already."""
     if any("tool_calls" in it or it["role"] == "tool" for it in messages):
         if not dialect.takes_calls:
-            messages = list(_as_text(dialect.form, messages))
+            messages = list(_as_text(dialect, messages))
         elif not dialect.takes_parallel_calls:
             messages = list(_one_call_a_turn(messages))
         if dialect.takes_calls and dialect.form.short_ids:
@@ -43,11 +43,11 @@ def _with_description(dialect: Dialect, messages: list[Json], tools: list[Json])
     return [first | {"content": f"{text}\n\n{first.get('content', '')}"}, *rest]
 
 
-def _as_text(form: Form, messages: list[Json]) -> Iterator[Json]:
+def _as_text(dialect: Dialect, messages: list[Json]) -> Iterator[Json]:
     """Results and the user's words after them share a turn, since roles may have to alternate."""
     for from_user, group in groupby(messages, lambda it: it["role"] in ("tool", "user")):
         run = list(group)
-        if from_user and any(it["role"] == "tool" for it in run):
+        if from_user and not dialect.takes_only_results and any(it["role"] == "tool" for it in run):
             yield {"role": "user", "content": "\n".join(map(_users_text, run))}
             continue
         for message in run:
@@ -55,7 +55,7 @@ def _as_text(form: Form, messages: list[Json]) -> Iterator[Json]:
                 yield message
                 continue
             functions = [call["function"] for call in message["tool_calls"]]
-            calls = form.write([(it["name"], it.get("arguments", {})) for it in functions])
+            calls = dialect.form.write([(it["name"], it.get("arguments", {})) for it in functions])
             content = "\n".join(filter(None, [message.get("content"), calls]))
             yield {"role": message["role"], "content": content}
 

@@ -5,11 +5,14 @@ The parser is fed a piece at a time, so how pieces fall into responses changes n
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.piece import Piece
 from lockstep_tokenizer.tools.dialect import Dialect
+from lockstep_tokenizer.tools.harmony_parser import HarmonyParser
 from lockstep_tokenizer.tools.parser import Parser
+from lockstep_tokenizer.tools.tagged_parser import TaggedParser
 from lockstep_tokenizer.vocabulary import Vocabulary
 
 _FIRST_SURROGATE = 0xD800
@@ -27,7 +30,10 @@ class Reader:
         self._signs = {ids[marker]: sign for marker, sign in signs.items()}
         self._shown = {ord(sign): "" if skips_special else marker for marker, sign in signs.items()}
         self._form = dialect.form
-        self._parser = Parser(dialect.form, opening.reading, lambda it: signs.get(it, it), self)
+        parser = partial(TaggedParser if dialect.form.tags else Parser, dialect.form)
+        self._parser = (HarmonyParser if dialect.form.channels else parser)(
+            opening.reading, lambda it: signs.get(it, it), self
+        )
         self._single_call = opening.reading.single_call
         source = f"{opening.reading.call_id_salt} {opening.prompt_ids[:]}"
         self._id_source = hashlib.sha256(source.encode()).digest()
@@ -64,7 +70,7 @@ class Reader:
             self._delta.tool_calls.add(index=self._begun - 1, id=call_id, name=name)
 
     def arguments(self, text: str) -> None:
-        if self._dropping:
+        if self._dropping or not text:
             return
         calls = self._delta.tool_calls
         call = calls[-1] if calls else calls.add(index=self._begun - 1)
