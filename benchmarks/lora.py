@@ -9,6 +9,7 @@ import argparse
 import random
 import tempfile
 import time
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -98,7 +99,7 @@ def main():
         lora = tuple(write_adapters(root, options.model, options.rank))
         chosen = {name: getattr(options, name) for name in ("model", "quantize", "device")}
         plain = {"speculate": "off", "no_prefix_cache": True, "kv_cache_tokens": 1024}
-        engine, _ = load(Settings(lora=lora, **chosen, **plain))
+        engine, _ = load(Settings(lora=lora, **chosen, **plain), ExitStack())
         if options.accuracy:
             print_error(engine, options.model, *lora[0])
         else:

@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable, Sequence
 import grpc
 import psutil
 
+from lockstep._service.commands import service_command
 from lockstep._service.serving import CHANNEL_OPTIONS
-from lockstep.cli.services import service_command
 from lockstep.probe import is_serving
 from lockstep.settings import DEFAULT_DRAFT
 from lockstep.v1 import tokenizer_pb2 as pb

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lockstep.cli.services import service_environment
+from lockstep._service.commands import service_environment
 from lockstep.settings import (
     DEFAULT_DRAFT,
     DEFAULT_MODEL,

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 from functools import partial
 
+from lockstep._service.commands import require_installed, service_command, service_environment
 from lockstep._service.startup import run_command
-from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.settings import Settings
 
 _COMMANDS = (

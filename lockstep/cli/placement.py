@@ -24,7 +24,9 @@ def place_on_gpus(generators: Sequence[Settings]) -> list[Settings]:
     chosen_by_user = generators[0].device not in ("auto", "cuda")
     if chosen_by_user or len(generators) == 1 or not (gpus := _usable_gpus()):
         return list(generators)  # With no usable GPU, each generator says why itself.
-    devices = [f"cuda:{gpus[index % len(gpus)]}" for index in range(len(generators))]
+    size = generators[0].tensor_parallel_size or 1
+    firsts = gpus[: max(1, len(gpus) - size + 1) : size]  # A generator's ranks take the next ones.
+    devices = [f"cuda:{firsts[index % len(firsts)]}" for index in range(len(generators))]
     logger.info("the generators run on %s", ", ".join(devices))
     return [
         replace(generator, device=device, replicas=devices.count(device))

@@ -15,12 +15,17 @@ from typing import NoReturn
 from lockstep._curl import curl_line
 from lockstep._service import hub
 from lockstep._service.access import server_identity
+from lockstep._service.children import Children
+from lockstep._service.commands import (
+    TORCHRUN_VARIABLE,
+    require_installed,
+    service_command,
+    service_environment,
+)
 from lockstep._service.gguf.model import GgufModel
 from lockstep._service.serving import join_address
 from lockstep._service.startup import StartupError
-from lockstep.cli.children import Children
 from lockstep.cli.placement import place_on_gpus
-from lockstep.cli.services import require_installed, service_command, service_environment
 from lockstep.cli.supervisor import Part, keep_running, start_all
 from lockstep.probe import is_serving
 from lockstep.settings import Settings, flag_name, variable_name
@@ -122,6 +127,7 @@ def _raise_on_signals() -> None:
 
 def _part(service: str, own: Settings) -> Part:
     command, environment = service_command(service), service_environment(service, own, os.environ)
+    environment.pop(TORCHRUN_VARIABLE, None)  # Its generators are not torchrun's ranks.
     if service == "gateway":  # Its 503 is no fault of its own.
         return Part(service, command, environment, lambda: _health(own) is not None)
     address = join_address(own.host, own.port)

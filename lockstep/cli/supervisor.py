@@ -5,8 +5,8 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from lockstep._service.children import Children
 from lockstep._service.startup import StartupError
-from lockstep.cli.children import Children
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import Protocol
 
 import grpc
 
+from lockstep._service.commands import require_installed
 from lockstep._service.garbage import release_memory
 from lockstep._service.gate import Gate
-from lockstep.cli.services import require_installed
 from lockstep.settings import Settings
 
 

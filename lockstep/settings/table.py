@@ -160,6 +160,12 @@ class Settings:
         _GENERATOR,
         "round a 16-bit model's weights as they load: int8 or int4",
     )
+    tensor_parallel_size: int | None = _flag(
+        None,
+        values.integer(1, 256),
+        _GENERATOR,
+        "how many ranks share one generator's model, each with a GPU; unset: 1, or torchrun's",
+    )
     threads: int | None = _flag(
         None, values.integer(1, 1024), _GENERATOR, "threads for CPU kernels; unset: one a core"
     )

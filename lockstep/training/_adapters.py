@@ -54,9 +54,12 @@ def active_adapter(model: nn.Module) -> Adapter | None:
 
 def base_tensors(model: nn.Module) -> dict[str, Tensor]:
     """The weights without any adapter, under the names that they had before PEFT wrapped them."""
+    inner = unwrapped(model)
+    # GLM's routers keep their bias in a buffer, as no gradient trains it.
+    biases = [it for it in inner.named_buffers() if it[0].endswith(".e_score_correction_bias")]
     return {
         name.replace(".base_layer.", "."): tensor
-        for name, tensor in unwrapped(model).named_parameters()
+        for name, tensor in [*inner.named_parameters(), *biases]
         if not re.search(r"\.lora_\w+\.", name)
     }
 

@@ -11,7 +11,7 @@ import httpx
 import psutil
 import pytest
 
-from lockstep.cli.children import Children
+from lockstep._service.children import Children
 from lockstep.cli.serve import welcome
 from lockstep.cli.supervisor import restart_delay
 from lockstep.settings import Settings

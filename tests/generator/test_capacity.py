@@ -64,3 +64,24 @@ def test_a_context_that_is_whole_or_was_chosen_is_no_warning(settings, free, len
 def test_cached_scores_count_inside_the_caches_budget(max_logprobs, score_bytes):
     free = WEIGHTS + WORKING + 2 * 16_000 * (100 + score_bytes)
     assert plan(free, 100, max_logprobs=max_logprobs) == (CONTEXT, 16_000)
+
+
+def test_sliding_layers_take_room_only_for_the_windows():
+    settings, free = Settings(max_num_seqs=64, max_logprobs=0), WEIGHTS + WORKING + 8 * 10**9
+    sliding = plan_capacity(settings, CONTEXT, free, WEIGHTS, CacheSizes(50_000, 50_000, 128))
+    full = plan_capacity(settings, CONTEXT, free, WEIGHTS, CacheSizes(100_000))
+    assert (sliding.window_pages, full.window_pages) == (2 * (64 * 10 + 16), None)
+    taken = (sliding.pages * 50_012 + sliding.window_pages * 50_000) * PAGE_SIZE
+    assert 0.99 * 4e9 < taken <= 4e9
+    assert sliding.pages > 1.4 * full.pages
+
+
+def test_recurrent_states_and_snapshots_count_inside_the_budget(caplog):
+    free, state = WEIGHTS + WORKING + 8 * 10**9, 10**8
+    sizes = CacheSizes(24_000, state=state)
+    capacity = plan_capacity(Settings(max_logprobs=0), CONTEXT, free, WEIGHTS, sizes)
+    assert (capacity.slots, capacity.snapshots) == (20, 11)
+    assert (
+        capacity.slots + capacity.snapshots
+    ) * state + capacity.pages * PAGE_SIZE * 24_012 <= 4e9
+    assert "at most 20 sequences run at once" in caplog.text

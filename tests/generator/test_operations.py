@@ -235,7 +235,7 @@ async def test_128_copies_of_a_prompts_scores_leave_room_for_other_calls(running
 
 
 STUCK = """
-import sys, threading
+import contextlib, sys, threading
 from lockstep.settings import Settings
 from lockstep_generator.server import process
 
@@ -246,7 +246,7 @@ def stuck_in_a_step(self):
 process.Engine.step = stuck_in_a_step
 process.self_test = lambda *_: None
 settings = Settings(model=sys.argv[1], port=int(sys.argv[2]), drain_seconds=1, threads=1)
-process.serve(*process.load(settings), settings)
+process.serve(*process.load(settings, contextlib.ExitStack()), settings)
 """
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from lockstep import LLM
-from lockstep.cli import services
+from lockstep._service import commands
 from lockstep.llm import StartupError
 from lockstep.llm.keywords import read_keywords
 
@@ -51,6 +51,6 @@ def test_a_folder_that_is_no_model(tmp_path):
 
 
 def test_the_base_install_is_told_what_it_lacks(model, monkeypatch):
-    monkeypatch.setattr(services, "find_spec", lambda name: None if name == "torch" else name)
+    monkeypatch.setattr(commands, "find_spec", lambda name: None if name == "torch" else name)
     with pytest.raises(StartupError, match=r"needs torch: .* '\.\[generator\]'"):
         LLM(model)

@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.support.models import END_TOKEN
 
 WINDOW = 11
+_PUBLISHED = Path(__file__).parents[1] / "generator" / "models" / "published"
+PUBLISHED = {path.stem: path for path in sorted(_PUBLISHED.glob("*.json"))}
 
 _COMMON = {"vocab_size": 211, "bos_token_id": 1, "eos_token_id": END_TOKEN, "pad_token_id": None}
 # No size is a multiple of a vector's width.

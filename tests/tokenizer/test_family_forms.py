@@ -220,5 +220,7 @@ def test_harmony_is_constrained_after_its_reasoning(model):
 
 def test_harmony_is_shown_the_reasoning_before_a_call(model):
     question, turn, result = history(ARGUMENTS)
-    text = ask(model("gptoss"), question, turn | {"reasoning_content": "Hm."}, result, **ASKING).text
+    text = ask(
+        model("gptoss"), question, turn | {"reasoning_content": "Hm."}, result, **ASKING
+    ).text
     assert THOUGHT in text

@@ -20,7 +20,7 @@ SHORT = IDS[:20]
 
 
 def load(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, experts_implementation="eager")
 
 
 def with_lora(model, **options):
@@ -63,6 +63,24 @@ def test_each_family_has_the_servers_bits_and_the_trainers_gradient(tmp_path, fa
     assert exact.dtype == torch.float32
     assert exact.tolist() == expected
     assert_plain_gradient(model, exact, IDS)
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_gradient_reaches_only_the_experts_that_the_server_chose(tmp_path, checkpointed):
+    """The trainer's router is made to prefer others, as it may near a tie."""
+    write_byte_level_tokenizer(tmp_path)
+    model = load(write_family(tmp_path, "qwen3_moe")).train()
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    for layer in model.model.layers:
+        layer.mlp.gate.register_forward_hook(lambda _, __, out: (*out[:2], (out[2] + 1) % 7))
+    with LLM(str(tmp_path), speculate="off", threads=1) as llm:
+        (choice,) = llm.generate(IDS[:2], max_tokens=0, return_routed_experts=True).choices
+        exact_logprobs(llm, model, IDS[:2]).sum().backward()
+    for layer, chosen in zip(model.model.layers, choice.routed_experts[0], strict=True):
+        touched = layer.mlp.experts.down_proj.grad.flatten(1).any(1).nonzero()[:, 0]
+        assert touched.tolist() == sorted(chosen)
+        assert layer.mlp.gate.weight.grad.any()
 
 
 @pytest.mark.parametrize("lora", [False, True])

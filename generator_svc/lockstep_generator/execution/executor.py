@@ -15,11 +15,16 @@ from lockstep_generator.execution.runner import ModelRunner, Piece
 from lockstep_generator.execution.transfer import download
 from lockstep_generator.kernels import interface
 from lockstep_generator.models.decoder import Decoder
+from lockstep_generator.models.shard import WHOLE, Shard
 
 
 class TargetExecutor(ModelRunner):
-    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: Any) -> None:
-        super().__init__(decoder, slots, **sizes)
+    role = "target"
+
+    def __init__(
+        self, decoder: Decoder, slots: DeviceSlots, ranks: Shard = WHOLE, **sizes: Any
+    ) -> None:
+        super().__init__(decoder, slots, ranks, **sizes)
         # Results of either type lie side by side as 32-bit words, so that they come back together.
         self._columns = self._new_words(5, self.max_rows)
         self._tops = self._new_words(2, self.max_rows, max(1, slots.layout.limits.max_logprobs))
@@ -42,6 +47,7 @@ class TargetExecutor(ModelRunner):
 
     def check_device(self) -> None:
         """After some faults, such as a bad address, CUDA fails every later call of the process."""
+        self._ranks.check()
         try:
             download(self._columns)
         except torch.AcceleratorError as error:
@@ -63,8 +69,12 @@ class TargetExecutor(ModelRunner):
 class DraftExecutor(ModelRunner):
     """It writes each sample into its slot, so the next pass needs nothing from the host."""
 
-    def __init__(self, decoder: Decoder, slots: DeviceSlots, **sizes: Any) -> None:
-        super().__init__(decoder, slots, **sizes)
+    role = "draft"
+
+    def __init__(
+        self, decoder: Decoder, slots: DeviceSlots, ranks: Shard = WHOLE, **sizes: Any
+    ) -> None:
+        super().__init__(decoder, slots, ranks, **sizes)
         self._ids, margins = self._new_words(2, self.max_rows)
         self._margins = margins.view(torch.float32)
 

@@ -4,6 +4,7 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.execution.transfer import upload
 from lockstep_generator.kernels.interface import Rows
 from lockstep_generator.models.decoder import Decoder
+from lockstep_generator.models.shard import WHOLE, Shard
 
 # A plan on the device, where graphs read it. The first two fields have an entry for each row, and
 # the others for each output: a row that is sampled or scored. What is left over is PADDING.
@@ -38,10 +40,13 @@ class Piece:
 class ModelRunner(ABC):
     """A pass is `launch`, `sample`, then a subclass's `collect`. On a GPU only the last waits."""
 
+    role: ClassVar[str]
+
     def __init__(
         self,
         decoder: Decoder,
         slots: DeviceSlots,
+        ranks: Shard = WHOLE,
         *,
         pages: int,
         max_rows: int,
@@ -50,6 +55,7 @@ class ModelRunner(ABC):
         snapshots: int = 0,
     ) -> None:
         self.kernels, self.slots, self.max_rows = decoder.kernels, slots, max_rows
+        self._ranks = ranks  # All the generator's, even if each has the whole of this model.
         self.max_length = min(max_length, decoder.config.context_length)
         self._model = decoder.allocate(
             pages=pages,
@@ -80,6 +86,18 @@ class ModelRunner(ABC):
 
     def launch(self, plan: Plan) -> None:
         """Send the plan in one upload, and start the forward pass."""
+        with self._ranks.order(f"launch {self.role}", plan):
+            self._launch(plan)
+
+    def sample(self, masks: Sequence[bytes] = ()) -> None:
+        """Start on the outputs. Grammars' masks come only now, so they can be made meanwhile."""
+        with self._ranks.order(f"sample {self.role}", masks):
+            if masks:
+                self.slots.set_masks(masks)
+            for first in range(0, self._outputs, len(self._logits)):
+                self._graph(self._adapted, first, min(self._outputs - first, len(self._logits)))()
+
+    def _launch(self, plan: Plan) -> None:
         size = self._plan.numel()
         words = np.full(size + plan.edits.size, PADDING, np.int32)
         words[size:] = plan.edits.ravel()
@@ -99,13 +117,6 @@ class ModelRunner(ABC):
             self._model.copy_state(source, target)
         self._adapted = plan.adapted and self._has_adapters
         self._graph(self._adapted, None, rows)()
-
-    def sample(self, masks: Sequence[bytes] = ()) -> None:
-        """Start on the outputs. Grammars' masks come only now, so they can be made meanwhile."""
-        if masks:
-            self.slots.set_masks(masks)
-        for first in range(0, self._outputs, len(self._logits)):
-            self._graph(self._adapted, first, min(self._outputs - first, len(self._logits)))()
 
     @abstractmethod
     def _finish(self, piece: Piece) -> None:

@@ -41,10 +41,12 @@ class Tracer:
         self._rows = min(self._end, kernels.logit_rows, max(1, _CHUNK_BYTES // row_bytes))
 
         pages, limits = pages_for(length), replace(limits, max_model_len=length)
-        self._model = decoder.allocate(pages=pages, max_rows=self._rows, max_length=length)
-        self._slots = DeviceSlots.holding([request], limits, kernels.device).tables
-        self._slots.pages[0] = self._range(0, pages)
-        self._logits = kernels.new_activations(self._rows, limits.vocab_size, torch.float32)
+        self._ranks = decoder.shard
+        with self._ranks.order("begin trace", request, limits, logprobs_only):
+            self._model = decoder.allocate(pages=pages, max_rows=self._rows, max_length=length)
+            self._slots = DeviceSlots.holding([request], limits, kernels.device).tables
+            self._slots.pages[0] = self._range(0, pages)
+            self._logits = kernels.new_activations(self._rows, limits.vocab_size, torch.float32)
 
     @property
     def done(self) -> bool:
@@ -52,6 +54,10 @@ class Tracer:
 
     def next_chunk(self, adapter: int | None) -> Chunk:
         """`adapter` is the place of the sequence's LoRA weights, if it has any."""
+        with self._ranks.order("trace", adapter):
+            return self._compute(adapter)
+
+    def _compute(self, adapter: int | None) -> Chunk:
         kernels, slots, count = self._kernels, self._slots, min(self._rows, self._end - self._start)
         positions = self._range(self._start, count)
         rows, logits = Rows(torch.zeros_like(positions), positions), self._logits[:count]

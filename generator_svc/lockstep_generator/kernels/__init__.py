@@ -10,17 +10,22 @@ from lockstep_generator.kernels.interface import Kernels
 logger = logging.getLogger(__name__)
 
 
-def load_kernels(device: str, threads: int | None = None, replicas: int = 1) -> Kernels:
-    """`device` is auto, cpu or cuda[:N]. Without `threads`, the replicas split the cores."""
+def load_kernels(
+    device: str, threads: int | None = None, sharers: int = 1, local_rank: int = 0
+) -> Kernels:
+    """`device` is auto, cpu or cuda[:N]. Without `threads`, so many processes split the cores.
+
+    A generator's ranks on one machine take that GPU and the ones after it.
+    """
     if device == "auto":
         device = _best_device()
     if device == "cpu":
         from lockstep_generator.kernels.cpu.backend import CpuKernels
         from lockstep_generator.kernels.cpu.machine import usable_cores
 
-        return CpuKernels(threads or max(1, usable_cores() // replicas))
+        return CpuKernels(threads or max(1, usable_cores() // sharers))
 
-    index = int(device.partition(":")[2] or next(iter(gpus.usable_gpus()), 0))
+    index = int(device.partition(":")[2] or next(iter(gpus.usable_gpus()), 0)) + local_rank
     interpreted = os.getenv("TRITON_INTERPRET") == "1"
     if obstacle := gpus.triton_obstacle() if interpreted else gpus.gpu_obstacle(index):
         raise StartupError(f"--device {device} cannot be used: {obstacle}.")

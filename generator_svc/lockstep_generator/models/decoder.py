@@ -76,7 +76,9 @@ class Decoder:
             checkpoint, self._resident, self._targets
         )
         self._residual, self._normed = context.residual, context.normed
-        self.adapters = AdapterStore(self._targets, config.layout.roots, config.embedding.head)
+        self.adapters = AdapterStore(
+            self._targets, config.layout.roots, config.embedding.head, shard
+        )
         # Each key that it read from that checkpoint, with the shape that it is stored in.
         self.shapes: Mapping[str, tuple[int, ...]] = context.weights.shapes
         matrices = self._resident.matrices.values()

@@ -5,19 +5,26 @@ number of ranks gives the bits of one. A model on one device is the only rank's 
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any, TypeVar
 
 from torch import Tensor
+
+_T = TypeVar("_T")
 
 _ALIGNMENT = 16  # Columns. Triton compiles another kernel for a pointer that is not aligned.
 
 
 class Shard:
-    """The collectives here are those of a single rank. A subclass has real ones."""
+    """What ranks do together is here done by one alone. `ranks.Ranks` does it among several."""
 
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(
+        self, rank: int = 0, size: int = 1, local_rank: int = 0, local_size: int = 1
+    ) -> None:
         self.rank, self.size = rank, size
+        self.local_rank, self.local_size = local_rank, local_size  # On this machine.
 
     def split(self, width: int) -> "Split":
         """Into nearly equal shares."""
@@ -36,6 +43,26 @@ class Shard:
 
     def merge(self, x: Tensor) -> None:
         """Each float32 of `x` has zero bits on all ranks but one. Give every rank that one's."""
+
+    def from_rank(self, rank: int, value: _T) -> _T:
+        """That rank's value. Every rank must ask."""
+        return value
+
+    def from_each(self, value: _T) -> list[_T]:
+        return [value]
+
+    def lead(self) -> None:
+        """From now on, the other ranks do only what they are ordered to."""
+
+    def order(self, name: str, *arguments: Any) -> AbstractContextManager[None]:
+        """Have the other ranks do what this one does within the block (startup/follower.py)."""
+        return nullcontext()
+
+    def give_up(self, words: str) -> None:
+        """End all ranks, from any thread. One alone is left to recover."""
+
+    def check(self) -> None:
+        """Raises once a rank is lost."""
 
 
 WHOLE = Shard()

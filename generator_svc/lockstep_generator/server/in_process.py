@@ -16,8 +16,7 @@ def prepare(
 
     Closing `resources` stops all of it. `checkpoint` may raise to abandon the loading.
     """
-    engine, models = load(settings, checkpoint)
-    resources.callback(models.target.kernels.close)
+    engine, models = load(settings, resources, checkpoint)
 
     def start() -> GeneratorService:
         worker = Worker(engine, settings.max_waiting)

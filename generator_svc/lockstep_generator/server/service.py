@@ -68,6 +68,7 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
         def fail_calls(error: UnavailableError | None) -> None:
             if error:
                 worker.fail_all(error)
+                self._models.target.shard.give_up(error.message)
 
         async def follow_drain() -> None:
             await gate.draining.wait()

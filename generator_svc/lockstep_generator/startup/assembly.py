@@ -30,7 +30,9 @@ _TIMED_ROWS = 48
 _TIMING_SECONDS = 0.5
 
 
-def build_engine(models: Models, settings: Settings) -> Engine:
+def build_executors(
+    models: Models, settings: Settings
+) -> tuple[TargetExecutor, DraftExecutor | None]:
     config, capacity = models.target.config, models.capacity
     limits = Limits(
         vocab_size=config.vocab_size,
@@ -50,20 +52,28 @@ def build_engine(models: Models, settings: Settings) -> Engine:
             "The tables of the running sequences would take over 8 GiB: lower --max-num-seqs, "
             "--max-model-len or --max-num-batched-tokens."
         )
-    scheduler = Scheduler(
-        *(layout, capacity.pages, step_tokens, not settings.no_prefix_cache),
-        retention=partial(_retention, models),
-        is_recurrent=any(it.config.is_recurrent for it in (models.target, models.draft) if it),
-    )
     slots = DeviceSlots(layout, kernels.device)
     sizes = {"pages": capacity.pages, "max_rows": step_tokens, "max_length": limits.max_model_len}
     retained = {"window_pages": capacity.window_pages, "snapshots": capacity.snapshots}
-    target = TargetExecutor(models.target, slots, **sizes, **retained)
-    draft = DraftExecutor(models.draft, slots, **sizes) if models.draft else None
+    ranks = models.target.shard
+    target = TargetExecutor(models.target, slots, ranks, **sizes, **retained)
+    draft = DraftExecutor(models.draft, slots, ranks, **sizes) if models.draft else None
     executors: list[TargetExecutor | DraftExecutor] = [target, draft] if draft else [target]
     for executor in executors:
         executor.warm_up()
         _trial_pass(executor, 1, limits.max_logprobs)  # Loads the kernels that torch itself calls.
+    return target, draft
+
+
+def build_engine(models: Models, settings: Settings) -> Engine:
+    target, draft = build_executors(models, settings)
+    models.target.shard.lead()
+    layout, kernels, limits = target.slots.layout, target.kernels, target.slots.layout.limits
+    scheduler = Scheduler(
+        *(layout, models.capacity.pages, target.max_rows, not settings.no_prefix_cache),
+        retention=partial(_retention, models),
+        is_recurrent=any(it.config.is_recurrent for it in (models.target, models.draft) if it),
+    )
 
     speculator = None
     if settings.speculate not in ("off", 0):

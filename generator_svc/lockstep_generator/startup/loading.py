@@ -31,6 +31,7 @@ from lockstep_generator.models.formats.safetensors import (
 )
 from lockstep_generator.models.formats.stored import StoredCheckpoint
 from lockstep_generator.models.identity import identity
+from lockstep_generator.models.shard import WHOLE, Shard
 from lockstep_generator.models.sizes import adapter_bytes, cache_sizes
 from lockstep_generator.startup.adapters import plan_adapters
 from lockstep_generator.startup.capacity import Capacity, plan_capacity
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 # Raise it with any change outside the kernels that moves a bit; a backend has its own, in its name.
 NUMERICS_VERSION = 2
+_MOST_RANKS = 256
 
 
 @dataclass(frozen=True)
@@ -101,8 +103,21 @@ def _find(name: str, revision: str | None, settings: Settings) -> _Source:
     return _FolderSource(name, revision, folder, config, vocabulary_hash(folder))
 
 
+def check_rank_count(settings: Settings, size: int) -> None:
+    config = _find(settings.model, settings.revision, settings).config
+    if not config.splits(size):
+        sizes = ", ".join(str(it) for it in range(1, _MOST_RANKS + 1) if config.splits(it))
+        raise StartupError(
+            f"The heads of {settings.model!r} cannot be shared equally by {size} ranks: "
+            f"--tensor-parallel-size can be {sizes}."
+        )
+
+
 def load_models(
-    settings: Settings, kernels: Kernels, on_progress: Callable[[], None] = lambda: None
+    settings: Settings,
+    kernels: Kernels,
+    on_progress: Callable[[], None] = lambda: None,
+    shard: Shard = WHOLE,
 ) -> Models:
     """`on_progress` is called after each tensor is read."""
     target, draft = _find(settings.model, settings.revision, settings), None
@@ -117,29 +132,49 @@ def load_models(
     lora = plan_adapters(settings)
     stored = target.checkpoint(settings.dtype)
     weights = draft_weights = quantized_as_told(stored, target.config, settings)
-    weight_bytes = weights.weight_bytes
+    weights.is_hashed = shard.local_rank == 0  # Which takes reading all, not only a share.
+    weight_bytes = weights.weight_bytes // shard.size
     weight_bytes += adapter_bytes(kernels, target.config, weights.dtype, lora.limits)
-    sizes = cache_sizes(kernels, target.config, weights.dtype)
+    sizes = cache_sizes(kernels, target.config, weights.dtype, shard)
+    # A draft whose heads cannot be shared is computed whole by every rank.
+    draft_shard = shard if draft and draft.config.splits(shard.size) else WHOLE
     if draft:
         # A model that drafts for itself shares the target's weights, so it never guesses wrong.
         if not draft.path.samefile(target.path):
             draft_weights = _draft_weights(draft, settings, kernels)
-            weight_bytes += draft_weights.weight_bytes
-        sizes = sizes.with_draft(cache_sizes(kernels, draft.config, draft_weights.dtype))
+            draft_weights.is_hashed = False
+            weight_bytes += draft_weights.weight_bytes // draft_shard.size
+        sizes = sizes.with_draft(
+            cache_sizes(kernels, draft.config, draft_weights.dtype, draft_shard)
+        )
     # Each runner, even of shared weights, has a buffer of float32 logits.
     weight_bytes += 4 * kernels.logit_rows * target.config.vocab_size * (2 if draft else 1)
-    context, free = target.config.context_length, kernels.free_memory()
+    sharers = shard.local_size if kernels.device.type == "cpu" else 1
+    context, free = (
+        target.config.context_length,
+        min(shard.from_each(kernels.free_memory() // sharers)),
+    )
     step_tokens = settings.max_num_batched_tokens or kernels.step_tokens
     capacity = plan_capacity(
         settings, context, free, weight_bytes, sizes, kernels.cache_share, step_tokens
     )
 
-    decoder = _load(kernels, target.config, weights, on_progress, lora.limits)
+    decoder = _load(kernels, target.config, weights, on_progress, shard, lora.limits)
     adapters = lora.add_to(decoder)
     drafter = decoder if draft else None
     if draft and draft_weights is not weights:
-        drafter = _load(kernels, draft.config, draft_weights, on_progress)
+        drafter = _load(kernels, draft.config, draft_weights, on_progress, draft_shard)
     named = fingerprint(kernels, target.config, weights.dtype, weights.digest)
+    added = [adapter.digest for adapter in adapters]
+    alike = (
+        capacity,
+        step_tokens,
+        settings.max_logprobs,
+        settings.max_logit_bias,
+        lora.limits,
+        added,
+    )
+    _check_ranks_agree(shard, named if weights.is_hashed else None, (alike, draft and draft.config))
     vocabulary = target.vocabulary_hash, target.tokenizer_json()
     origin = Origin(weights.digest)
     if isinstance(stored, SafetensorsCheckpoint):
@@ -158,6 +193,18 @@ def load_models(
     )
 
 
+def _check_ranks_agree(shard: Shard, fingerprint: str | None, sizes: object) -> None:
+    """Other machines have files and flags of their own."""
+    everyones = shard.from_each((fingerprint, sizes))
+    for rank, (its_fingerprint, its_sizes) in enumerate(everyones):
+        if its_fingerprint not in (None, everyones[0][0]):
+            raise StartupError(
+                f"Rank {rank} has another model than rank 0, or another kind of device."
+            )
+        if its_sizes != everyones[0][1]:
+            raise StartupError(f"Rank {rank} has other limits, adapters or draft than rank 0.")
+
+
 def quantized_as_told(
     weights: StoredCheckpoint, config: ModelConfig, settings: Settings
 ) -> StoredCheckpoint:
@@ -170,6 +217,7 @@ def quantized_as_told(
             f"({weights.quantization})."
         )
     bits = int(settings.quantize.removeprefix("int"))
+    weights.is_hashed = False
     return QuantizingCheckpoint(weights, config, bits, settings.threads)
 
 
@@ -185,6 +233,7 @@ def _load(
     config: ModelConfig,
     weights: StoredCheckpoint,
     on_progress: Callable[[], None],
+    shard: Shard,
     lora: LoraLimits = NO_ADAPTERS,
 ) -> Decoder:
     logger.info("loading %s (%.0f million parameters)", weights.name, weights.parameters / 1e6)
@@ -198,7 +247,7 @@ def _load(
             bar.update(parameters)
 
         weights.on_read = on_read
-        return Decoder(kernels, config, weights, lora)
+        return Decoder(kernels, config, weights, lora, shard)
 
 
 def fingerprint(kernels: Kernels, config: ModelConfig, dtype: torch.dtype, digest: str) -> str:

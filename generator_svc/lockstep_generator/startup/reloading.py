@@ -19,6 +19,7 @@ from lockstep_generator.models.formats.named import NamedCheckpoint
 from lockstep_generator.models.formats.safetensors import weight_paths
 from lockstep_generator.models.formats.schemes import read_scheme
 from lockstep_generator.models.formats.schemes.base import Scheme
+from lockstep_generator.ranks.checkpoint import reload_all_ranks
 from lockstep_generator.startup.loading import Models, fingerprint, quantized_as_told
 
 # What a checkpoint may hold beside a text model's weights: buffers that older versions of
@@ -76,7 +77,7 @@ class WeightsUpdate:
     def write(self) -> None:
         """A model that drafts for itself has one decoder, so its draft follows."""
         assert self._checked is not None
-        self._models.target.reload(self._checked)
+        reload_all_ranks(self._models.target, self._checked)
 
     def close(self) -> None:
         self._copies.tensors.clear()

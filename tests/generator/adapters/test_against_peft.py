@@ -36,6 +36,11 @@ CASES = {
     "scaled embedding": ("gemma3_text", {"target_modules": [*TABLES, "k_proj", "down_proj"]}),
     "with vision": ("gemma3", {"target_modules": ["q_proj", "gate_proj"]}),
     "conv1d": ("gpt2", {"target_modules": ["c_attn", "c_proj", "c_fc", "wte", "wpe", "lm_head"]}),
+    "by head": ("gpt_neox", {"target_modules": "all-linear"}),
+    "multipliers": ("granite", {"target_modules": [*TABLES, "o_proj", "up_proj", "down_proj"]}),
+    "beside experts": ("qwen3_moe", {"target_modules": ["q_proj", "v_proj", "o_proj"]}),
+    "hybrid": ("qwen3_5_text", {"target_modules": "all-linear"}),
+    "by key head": ("qwen3_next", {"target_modules": ["in_proj_qkvz", "in_proj_ba", "q_proj"]}),
 }
 
 
@@ -117,3 +122,11 @@ def test_an_embedding_that_was_trained_too_is_refused(workshop, base, tmp_path):
     model.save_pretrained(tmp_path)
     with pytest.raises(StartupError, match=r"embed_tokens\.base_layer\.weight' with other values"):
         workshop.models(model=base("llama"), lora=(("tuned", str(tmp_path)),))
+
+
+@pytest.mark.parametrize("parameter", ["mlp.experts.down_proj", "mlp.gate.weight"])
+def test_an_adapter_on_routed_experts_is_refused_by_name(workshop, base, tmp_path, parameter):
+    options = {"target_modules": ["q_proj"], "target_parameters": [parameter]}
+    trained(base("qwen3_moe"), **options).save_pretrained(tmp_path)
+    with pytest.raises(StartupError, match=r"routed experts|target_parameters"):
+        workshop.models(model=base("qwen3_moe"), lora=(("tuned", str(tmp_path)),))

@@ -50,6 +50,20 @@ def test_agrees_with_transformers(workshop, models, family, dtype, tolerance):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "reorder_and_upcast_attn": True}),
         ("gpt2", {"scale_attn_weights": False, "n_inner": 50, "tie_word_embeddings": False}),
         ("gpt2", {"activation_function": "silu"}),
+        ("llama", {"mlp_bias": True, "hidden_act": "gelu"}),
+        ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
+        ("gpt_neox", {"rope_scaling": YARN}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": WINDOW, "rope_scaling": YARN}),
+        ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
+        ("qwen2_moe", {"mlp_only_layers": [1], "norm_topk_prob": True, "qkv_bias": False}),
+        ("qwen3_moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+        ("mixtral", {"sliding_window": WINDOW}),
+        (
+            "glm4_moe",
+            {"n_group": 1, "topk_group": 1, "norm_topk_prob": False, "n_shared_experts": 2},
+        ),
+        ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}),
+        ("qwen3_next", {"linear_conv_kernel_dim": 2, "attention_bias": True}),
         ("gpt2", {"activation_function": "gelu_fast"}),
     ],
     ids=str,
@@ -57,6 +71,20 @@ def test_agrees_with_transformers(workshop, models, family, dtype, tolerance):
 def test_options(workshop, tmp_path, family, options):
     model = write_family(tmp_path, family, **options)
     assert largest_error(workshop.engine(model=model), model, PROMPT, 3) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["longrope", "su"])
+def test_longrope_is_chosen_by_the_longest_sequence(workshop, tmp_path, kind):
+    """As Phi-4-mini has it, on part of each head. transformers chooses by each sequence's length."""
+    factors = {"short_factor": [1, 1.1, 1.2, 1.3, 1.4], "long_factor": [1, 2, 4, 8, 16]}
+    options = {"original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}
+    model = write_family(tmp_path, "phi3", rope_scaling={"type": kind} | factors, **options)
+    fingerprints = []
+    for length, prompt in ((64, PROMPT[:60]), (120, PROMPT), (None, PROMPT)):
+        engine = workshop.engine(model=model, max_model_len=length)
+        assert largest_error(engine, model, prompt, 3) < 1e-3
+        fingerprints.append(engine.fingerprint)
+    assert fingerprints[0] != fingerprints[1] == fingerprints[2]
 
 
 @pytest.mark.parametrize("family", FAMILIES)

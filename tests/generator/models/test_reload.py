@@ -62,7 +62,11 @@ class Pass:
 
 
 @pytest.mark.parametrize(
-    ("family", "bits"), [("llama", 8), ("phi3", None), ("gemma3_text", None), ("gpt2", None)]
+    ("family", "bits"),
+    [
+        *[("llama", 8), ("phi3", None), ("gemma3_text", None), ("gpt2", None)],
+        *[("gpt_oss", None), ("mixtral", 4), ("glm4_moe", None), ("qwen3_next", None)],
+    ],
 )
 def test_a_captured_pass_then_has_the_bits_and_digest_of_a_fresh_start(
     kernels, tmp_path, family, bits

@@ -1,13 +1,14 @@
 """The adapters that a model holds on its device."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from lockstep_generator.data.adapter import Adapter
 from lockstep_generator.models.adapters.peft import AdapterWeights, BaseCopy, LowRank
 from lockstep_generator.models.adapters.targets import Target, Targets
+from lockstep_generator.models.shard import Shard
 
 # Of a model that also sees images. They are not loaded, and change no answer to a text.
 _VISION_PARTS = {"vision_tower", "multi_modal_projector", "visual"}
@@ -17,10 +18,12 @@ _ROUTED_PARTS = {"experts", "gate", "router", "input_linear", "output_linear"}
 class AdapterStore:
     """`check` may run in any thread. The rest belongs to the engine's."""
 
-    def __init__(self, targets: Targets, roots: Sequence[str], heads: Sequence[str]) -> None:
+    def __init__(
+        self, targets: Targets, roots: Sequence[str], heads: Sequence[str], shard: Shard
+    ) -> None:
         """An adapter may name a module under any of `roots`, and the head by any of `heads`."""
         self.limits, self._targets = targets.limits, targets
-        self._roots, self._heads = roots, heads
+        self._roots, self._heads, self._shard = roots, heads, shard
         self._names: dict[int, str] = {}  # By index. Replaced on each change, so it needs no lock.
 
     def check(self, name: str, weights: AdapterWeights) -> None:
@@ -36,16 +39,24 @@ class AdapterStore:
     def add(self, name: str, weights: AdapterWeights) -> Adapter:
         """After `check`. It takes a free index, so an adapter of the same name stays intact."""
         index = min(set(range(1, self.limits.places + 1)) - self._names.keys())
-        for own, module in self._modules(weights).items():
-            target, (a, b, _) = self._targets.by_name[own], weights.modules[module]
-            for part, kept in target.parts:
-                target.stack.write(index, part, a, b[kept] * target.gain)
+        self.write(index, {own: weights.modules[it] for own, it in self._modules(weights).items()})
         self._names = self._names | {index: name}
         return Adapter(name, weights.digest, index, functools.partial(self._release, index))
 
+    def write(self, index: int, modules: Mapping[str, LowRank]) -> None:
+        with self._shard.order("write adapter", index, modules):
+            for name, (a, b, _) in modules.items():
+                target = self._targets.by_name[name]
+                for part, kept in target.parts:
+                    target.stack.write(index, part, a, b[kept] * target.gain)
+
+    def clear(self, index: int) -> None:
+        with self._shard.order("clear adapter", index):
+            for target in self._targets.by_name.values():
+                target.stack.clear(index)
+
     def _release(self, index: int) -> None:
-        for target in self._targets.by_name.values():
-            target.stack.clear(index)
+        self.clear(index)
         self._names = {other: name for other, name in self._names.items() if other != index}
 
     def _check_room(self, name: str, weights: AdapterWeights) -> None:

@@ -32,6 +32,7 @@ class StoredCheckpoint(Checkpoint):
         self.name, self.dtype, self.quantization = name, dtype, quantization
         self.parameters, self.weight_bytes = parameters, weight_bytes
         self.on_read: Callable[[int], object] = lambda _parameters: None
+        self.is_hashed = True  # If nobody needs the digest, values that go unused are never read.
         self._digest = xxhash.xxh3_128()
 
     @property
@@ -49,7 +50,7 @@ class StoredCheckpoint(Checkpoint):
             if weight.encoding:
                 form = QUANTIZED_NUMERICS_VERSION, *weight.encoding
                 self._digest.update(repr(form).encode())
-        for tensor in tensors:
+        for tensor in tensors if self.is_hashed else ():
             self._digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
         self.on_read(tensors[0].numel())
         return weight

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings, as_variable, settings_of, variable_name
 
+TORCHRUN_VARIABLE = "TORCHELASTIC_RUN_ID"  # With it, a generator is one of torchrun's ranks.
 _GENERATOR_MODULES = ("torch", "numba", "llguidance", "safetensors", "psutil", "xxhash")
 
 

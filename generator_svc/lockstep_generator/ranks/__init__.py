@@ -1,0 +1,1 @@
+"""Tensor parallelism on torch.distributed: how ranks meet, talk and end together."""

@@ -1,0 +1,37 @@
+"""Process groups of a generator's own. A trainer in the same process keeps the default one."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lockstep_generator.ranks.rendezvous import Meeting
+
+# The heartbeat decides when a rank is lost. Loading, or waiting for a request, may take any time.
+_FOREVER = timedelta(days=3650)
+_BACKENDS: Any = dist  # Its stubs lack the backends' constructors.
+
+
+def host_group(meeting: Meeting, name: str) -> Any:
+    place, gloo = meeting.place, _BACKENDS.ProcessGroupGloo
+    members = dist.PrefixStore(name, meeting.store), place.rank, place.size
+    if not meeting.on_loopback or "GLOO_SOCKET_IFNAME" in os.environ:
+        return gloo(*members, _FOREVER)
+    options = gloo._Options()
+    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+    options._timeout = _FOREVER
+    return gloo(*members, options)
+
+
+def device_group(meeting: Meeting, device: torch.device) -> Any:
+    """For the activations: NCCL on GPUs, and else Gloo."""
+    if device.type != "cuda":
+        return host_group(meeting, "activations")
+    if meeting.on_loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    options = _BACKENDS.ProcessGroupNCCL.Options()
+    options._timeout = _FOREVER
+    store, place = dist.PrefixStore("activations", meeting.store), meeting.place
+    return _BACKENDS.ProcessGroupNCCL(store, place.rank, place.size, options)
