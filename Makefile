@@ -69,7 +69,8 @@ check-cuda: .venv/.installed-cuda
 	  tests/generator/kernels/test_reference.py tests/generator/kernels/test_masks.py \
 	  tests/generator/kernels/test_packing.py tests/generator/kernels/test_quantized.py \
 	  tests/generator/kernels/test_lora.py tests/generator/test_self_test.py \
-	  tests/generator/cuda $(ARGS)
+	  tests/generator/kernels/test_experts.py tests/generator/kernels/test_delta_net.py \
+	  tests/generator/ranks/test_shards.py tests/generator/cuda $(ARGS)
 
 # It installs and downloads nothing: make gpu REPORT=/tmp/out STEPS="bits benchmark"
 gpu:

@@ -53,7 +53,7 @@ async def serve(port, vocab_size, says):
     )
     engine = Engine(limits, scheduler, model, None, None, False, "script")
     worker = Worker(engine, settings.max_waiting)
-    target = SimpleNamespace(kernels=SimpleNamespace(name="script"))
+    target = SimpleNamespace(kernels=SimpleNamespace(name="script"), dtype="float32")
     models = Models(target, None, None, "script", "")
     service = GeneratorService(worker, models, settings)
     calm_collector()

@@ -9,7 +9,7 @@ import time
 _BYTES_BETWEEN_SWEEPS = 2**22
 _RELEASE_SECONDS = 5
 _IDLE_SHARE = 0.25  # Of one core.
-_LARGE_BLOCK_BYTES = 2**21
+_LARGE_BLOCK_BYTES, _SPARE_BYTES_A_THREAD = 2**21, 2**18
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
@@ -27,7 +27,7 @@ def unmap_large_blocks() -> None:
     Once glibc has seen a few, it keeps up to 64 MB for each thread, out of `malloc_trim`'s reach.
     """
     _call_glibc("mallopt", _M_MMAP_THRESHOLD, _LARGE_BLOCK_BYTES)
-    _call_glibc("mallopt", _M_TRIM_THRESHOLD, 2 * _LARGE_BLOCK_BYTES)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, _SPARE_BYTES_A_THREAD)
 
 
 def release_memory() -> None:
@@ -44,8 +44,17 @@ def _release_regularly() -> None:
         time.sleep(_RELEASE_SECONDS)
         # Only when idle: a busy process triggers collections itself, and would be delayed.
         if time.process_time() - before < _IDLE_SHARE * _RELEASE_SECONDS:
+            _forget_attribute_names()
             gc.collect()
         _call_glibc("malloc_trim", 0)  # Else glibc keeps free pages below a block in use.
+
+
+def _forget_attribute_names() -> None:
+    """C extensions look attributes up by fresh strings, of which the interpreter keeps thousands.
+
+    Each holds on to its arena, a megabyte that a heavy request once filled.
+    """
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
 
 
 def _call_glibc(name: str, *args: int) -> None:

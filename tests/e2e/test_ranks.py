@@ -1,4 +1,4 @@
-"""Ranks as users start them: by a flag, under torchrun and in `LLM`. The model is a hybrid of experts."""
+"""Ranks as users start them: by a flag, under torchrun and in `LLM`, on a hybrid with experts."""
 
 import signal
 import subprocess

@@ -18,6 +18,9 @@ SUITES = (
     "tests/generator/kernels/test_masks.py",
     "tests/generator/kernels/test_packing.py",
     "tests/generator/kernels/test_quantized.py",
+    "tests/generator/kernels/test_experts.py",
+    "tests/generator/kernels/test_delta_net.py",
+    "tests/generator/ranks/test_shards.py",
     "tests/generator/test_self_test.py",
     "tests/generator/cuda",
     "--ignore=tests/generator/cuda/test_compilation.py",  # It uses no GPU, and CI runs it.

@@ -58,6 +58,9 @@ class Compiler(Device):
         compiled = launch()
         self.compiled[compiled.hash] = compiled
 
+    def enqueue(self, operation):
+        operation()
+
     def capture(self, run):
         run()
         self.captures += 1

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.families import PUBLISHED
 from tests.support.quantized import FORMS
 
 pytestmark = pytest.mark.timeout(900)
@@ -26,6 +27,10 @@ KERNELS = {
     *("embed", "norm", "linear", "pick", "append", "next_ids", "score", "scale_prompt_logits"),
     *("rotate_and_store", "attend", "merge"),
     *("process", "narrow", "choose"),
+}
+OF_OTHER_FAMILIES = {
+    *("choose_experts", "sort_pairs", "expert_linear", "combine"),
+    *("delta_net", "sigmoid_gate", "soft_cap"),
 }
 H100_SMS = 132
 PRODUCTS = {80: "mma m16 k16", 90: "wgmma m64 k16"}
@@ -75,13 +80,33 @@ def test_every_kernel_compiles_within_shared_memory(reports, build):
     assert_fit(reports[build])
 
 
-def test_what_the_other_families_add_compiles(pytestconfig):
-    ampere, hopper = compile_all(pytestconfig.rootpath, "dry_families", [(80,), (90,)])
-    for report, product in ((ampere, "mma m16 k16"), (hopper, "wgmma m64 k16")):
+def test_every_family_compiles_at_a_real_checkpoints_shapes(pytestconfig):
+    """All for Hopper. For Ampere, which has less shared memory, those that have every option."""
+    others = "gpt2", "gemma3_text"
+    some = *others, "gemma2", "gpt_neox", "gpt_oss", "glm4_moe", "qwen3_next"
+    commands = [(80, *some), (90, *others, *PUBLISHED)]
+    for (capability, *_), report in zip(
+        commands, compile_all(pytestconfig.rootpath, "dry_families", commands), strict=True
+    ):
         assert_fit(report)
-        variants = Counter(kernel["name"] for kernel in report["kernels"])
-        assert (variants["embed"], variants["norm"], variants["rotate_and_store"]) == (2, 3, 2)
-        assert {name for kernel in report["kernels"] for name in kernel["products"]} == {product}
+        assert {kernel["name"] for kernel in report["kernels"]} > OF_OTHER_FAMILIES
+        products = {name for kernel in report["kernels"] for name in kernel["products"]}
+        assert products == {PRODUCTS[capability]}
+
+
+def test_a_ranks_sums_have_the_parts_of_one_devices(pytestconfig):
+    models = [f"llama_70b:{ranks}" for ranks in (1, 2, 4, 8)]
+    commands = [(capability, *models, "smollm3:1", "smollm3:8") for capability in PRODUCTS]
+    for capability, report in zip(
+        PRODUCTS, compile_all(pytestconfig.rootpath, "dry_families", commands), strict=True
+    ):
+        assert_fit(report)
+        sums = report["sums"]
+        assert [sums[model] for model in models] == [sums[models[0]]] * 4
+        assert sums["smollm3:8"] == sums["smollm3:1"]  # Unlike the 70B's, its sums are split.
+        assert max(parts for _, parts, _, _ in sums["smollm3:1"]) > 1
+        products = {name for kernel in report["kernels"] for name in kernel["products"]}
+        assert products == {PRODUCTS[capability]}
 
 
 @pytest.fixture(scope="module")

@@ -7,13 +7,13 @@ import torch
 
 from lockstep_generator.data.request import Request, Sampling
 from tests.support.engines import random_ids, run, run_one
-from tests.support.families import CONFIGS, WINDOW, write_family
+from tests.support.families import CONFIGS, WINDOW, WRAPPERS, write_family
 from tests.support.reference import error_of
 
 PROMPT = random_ids(random.Random(0), WINDOW + 6)
 
 
-@pytest.mark.parametrize("family", [it for it in CONFIGS if it not in ("llama", "gemma3")])
+@pytest.mark.parametrize("family", [it for it in CONFIGS if it not in ("llama", *WRAPPERS)])
 def test_agrees_with_transformers_and_keeps_the_promise(
     workshop, kernels, monkeypatch, tmp_path, family
 ):

@@ -70,9 +70,8 @@ def test_embed_gives_the_stored_values(kernels, form):
     expected = torch.cat([dequantized(table)[list(ids[:4])], torch.zeros(1, inputs_for(form))])
     assert torch.equal(call.embed(kernels, table, ids, range(5)), expected)
     learned = randn(*expected.shape)
-    assert torch.equal(
-        call.embed(kernels, table, ids, range(5), 2.0, learned), 2 * expected + learned
-    )
+    expected[:4] = 2 * expected[:4] + learned[:4]
+    assert torch.equal(call.embed(kernels, table, ids, range(5), 2.0, learned), expected)
 
 
 def test_the_self_test_tries_a_models_own_encodings(kernels, target, monkeypatch):

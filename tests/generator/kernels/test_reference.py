@@ -61,7 +61,8 @@ def test_embed(kernels, dtype):
     expected, learned = torch.cat([weight[list(ids[:4])].float(), torch.zeros(2, 50)]), randn(6, 50)
     assert torch.equal(call.embed(kernels, weight, ids, range(6)), expected)
     out = call.embed(kernels, weight, ids, range(2, 6), 7.1, learned)
-    assert_near(out, (expected.double() * 7.1 + learned)[2:], torch.float32)
+    assert_near(out[:2], (expected.double() * 7.1 + learned)[2:4], torch.float32)
+    assert not out[2:].view(torch.int32).any()  # Another rank's table may have these ids.
 
 
 def test_added_rms_norm(kernels):

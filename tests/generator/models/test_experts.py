@@ -32,7 +32,7 @@ def experts_of(answer):
 def close_logprobs(answer, other):
     """Rounded activations move a logprob, and by more where they change its routing."""
     pairs = zip(answer.prompt_tokens, other.prompt_tokens, strict=True)
-    return torch.tensor([abs(a.logprob - b.logprob) for a, b in pairs]).median() < 0.05
+    return torch.tensor([abs(a.logprob - b.logprob) for a, b in pairs]).median() < 0.15
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

@@ -75,7 +75,7 @@ def test_options(workshop, tmp_path, family, options):
 
 @pytest.mark.parametrize("kind", ["longrope", "su"])
 def test_longrope_is_chosen_by_the_longest_sequence(workshop, tmp_path, kind):
-    """As Phi-4-mini has it, on part of each head. transformers chooses by each sequence's length."""
+    """On part of each head, as in Phi-4-mini. transformers chooses by each sequence's length."""
     factors = {"short_factor": [1, 1.1, 1.2, 1.3, 1.4], "long_factor": [1, 2, 4, 8, 16]}
     options = {"original_max_position_embeddings": 64, "partial_rotary_factor": 0.75}
     model = write_family(tmp_path, "phi3", rope_scaling={"type": kind} | factors, **options)

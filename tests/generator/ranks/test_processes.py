@@ -19,7 +19,7 @@ from tests.support.schemes import write_quantized_model
 
 HEADS = {"num_attention_heads": 8, "head_dim": 16}
 MODELS = {
-    "dense": lambda folder: str(write_model(folder, **HEADS)),
+    "dense": lambda folder: str(write_model(folder, hidden_size=88, **HEADS)),
     "experts": lambda folder: write_family(folder, "gpt_oss", torch.bfloat16, **HEADS),
     "hybrid": lambda folder: write_family(folder, "qwen3_next", torch.bfloat16, **HEADS),
     "quantized": lambda folder: write_quantized_model(folder, "gptq_int4_act_order"),

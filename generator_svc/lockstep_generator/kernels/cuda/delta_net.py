@@ -101,7 +101,8 @@ def delta_net(
         tl.load(weights.rates + 2 * head + 1),
     )
     norm, kernel = tl.load(weights.norm + v, mask=is_value), weights.convolution
-    for position in range(stored_at, end):
+    for index in range(stored_at, end):
+        position = tl.cast(index, tl.int32)
         row, entry = tl.cast(first + position - start, tl.int64), position % _RING * RING_WIDTH
         source = x + row * x_stride
         if position >= start:
