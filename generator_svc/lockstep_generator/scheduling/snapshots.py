@@ -75,7 +75,10 @@ class Snapshots(Retention):
 
     def _aim(self, sequence: Sequence) -> None:
         slot, computed = sequence.slot, self._table.computed[sequence.slot]
-        prompt = (sequence.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
+        prompt = sequence.prompt_length
+        if sequence.request.prompt_logprobs is not None:
+            prompt -= prompt % PAGE_SIZE  # Only full pages keep scores, and the next needs a row.
+        prompt = (prompt - 1) // PAGE_SIZE * PAGE_SIZE
         wanted = self._shared[slot], prompt, (computed // self._interval + 1) * self._interval
         self._next[slot] = min(it for it in wanted if it > computed) if self._places else _NEVER
 

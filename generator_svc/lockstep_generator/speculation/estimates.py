@@ -33,10 +33,15 @@ class AcceptanceRates:
 
 @dataclass
 class PassCost:
-    """Seconds for a pass: a smooth maximum of reading the weights and computing the rows."""
+    """Seconds for a pass: a smooth maximum of reading the weights and computing the rows.
+
+    With experts, each row reads those of its own that no other row has woken.
+    """
 
     floor: float
     per_row: float
+    sleeping: float = 0.0  # To read the experts that one row leaves alone.
+    chosen_share: float = 0.0  # Of the experts, what one row takes.
 
     def __call__(self, rows: int) -> float:
         return float(self._seconds(rows))
@@ -51,9 +56,16 @@ class PassCost:
         """Move each term by its share of the error. One stall moves them only a little."""
         expected = self(rows)
         error = min(max(math.log(max(seconds, 1e-9) / expected), -0.5), 0.5)
-        share = (self.floor / expected) ** _KNEE
-        self.floor *= math.exp(_LEARNING_RATE * error * share)
+        reading = self._reading(rows)
+        share, fixed = (reading / expected) ** _KNEE, self.floor / reading
+        self.floor *= math.exp(_LEARNING_RATE * error * share * fixed)
+        self.sleeping *= math.exp(_LEARNING_RATE * error * share * (1 - fixed))
         self.per_row *= math.exp(_LEARNING_RATE * error * (1 - share))
 
     def _seconds(self, rows: Any) -> Any:
-        return (self.floor**_KNEE + (self.per_row * rows) ** _KNEE) ** (1 / _KNEE)
+        return (self._reading(rows) ** _KNEE + (self.per_row * rows) ** _KNEE) ** (1 / _KNEE)
+
+    def _reading(self, rows: Any) -> Any:
+        if not self.sleeping:
+            return self.floor
+        return self.floor + self.sleeping * (1 - (1 - self.chosen_share) ** np.maximum(rows - 1, 0))

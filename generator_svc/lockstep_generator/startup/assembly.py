@@ -14,6 +14,8 @@ from lockstep_generator.engine.loop import Engine
 from lockstep_generator.execution.device_slots import DeviceSlots
 from lockstep_generator.execution.executor import DraftExecutor, TargetExecutor
 from lockstep_generator.grammars.compiler import GrammarCompiler
+from lockstep_generator.models.blocks.experts import ExpertsConfig
+from lockstep_generator.models.decoder import Decoder
 from lockstep_generator.scheduling.retention import Retention
 from lockstep_generator.scheduling.scheduler import Scheduler
 from lockstep_generator.scheduling.slot_table import SlotTable
@@ -28,6 +30,7 @@ from lockstep_generator.startup.loading import Models
 
 _TIMED_ROWS = 48
 _TIMING_SECONDS = 0.5
+_EXPERTS_SHARE = 0.5  # Of one row's weights, until passes have been timed.
 
 
 def build_executors(
@@ -81,8 +84,8 @@ def build_engine(models: Models, settings: Settings) -> Engine:
         if isinstance(settings.speculate, int):
             policy = FixedDepth(settings.speculate)
         else:
-            draft_cost = _measure(draft) if draft else None
-            policy = AdaptiveDepth(_measure(target), draft_cost, layout.count)
+            draft_cost = _measure(draft, models.draft) if draft and models.draft else None
+            policy = AdaptiveDepth(_measure(target, models.target), draft_cost, layout.count)
         drafter = None
         if draft:
             drafter = Drafter(draft, scheduler.table, scheduler.pool, kernels.asynchronous)
@@ -119,7 +122,7 @@ def _trial_pass(runner: TargetExecutor | DraftExecutor, rows: int, alternatives:
     runner.collect()
 
 
-def _measure(runner: TargetExecutor | DraftExecutor) -> PassCost:
+def _measure(runner: TargetExecutor | DraftExecutor, decoder: Decoder) -> PassCost:
     def seconds(rows: int) -> float:
         started = time.perf_counter()
         _trial_pass(runner, rows)
@@ -135,4 +138,8 @@ def _measure(runner: TargetExecutor | DraftExecutor) -> PassCost:
     # Enough rows for arithmetic, not memory, to set the time; a GPU needs many more.
     rows = max(runner.kernels.graph_sizes, default=_TIMED_ROWS)
     rows = min(rows, runner.max_rows, runner.max_length)
-    return PassCost(least_seconds(1), least_seconds(rows) / rows)
+    cost = PassCost(least_seconds(1), least_seconds(rows) / rows)
+    for experts in decoder.config.blocks(ExpertsConfig)[:1]:
+        share = cost.chosen_share = experts.router.chosen / experts.router.experts
+        cost.sleeping = _EXPERTS_SHARE * cost.floor * (1 / share - 1)
+    return cost

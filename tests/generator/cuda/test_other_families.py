@@ -7,7 +7,7 @@ import torch
 
 from lockstep_generator.data.request import Request, Sampling
 from tests.support.engines import random_ids, run, run_one
-from tests.support.families import CONFIGS, WINDOW, WRAPPERS, write_family
+from tests.support.families import CONFIGS, HYBRIDS, WINDOW, WRAPPERS, write_family
 from tests.support.reference import error_of
 
 PROMPT = random_ids(random.Random(0), WINDOW + 6)
@@ -32,4 +32,4 @@ def test_agrees_with_transformers_and_keeps_the_promise(
     assert [answer.bits for answer in answers] == [alone.bits] * 2
     first, second = (answer.sequence for answer in answers)
     assert first.kept_guesses + second.kept_guesses == first.guesses + second.guesses > 0
-    assert second.cached_tokens > 0
+    assert (second.cached_tokens > 0) == (family not in HYBRIDS)  # Too short for a snapshot.

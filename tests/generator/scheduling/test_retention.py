@@ -86,6 +86,12 @@ def test_samples_and_later_turns_go_on_from_the_prompts_last_page(workshop, hybr
     assert cached(run(engine, [ask(STEM[:150])])) == [96]
 
 
+def test_a_prompt_that_is_scored_again_goes_on_from_before_its_last_scores(workshop, hybrid):
+    engine, request = workshop.engine(model=hybrid), ask(STEM[:100], prompt_logprobs=0)
+    first, second = run_one(engine, request), run_one(engine, request)
+    assert (cached([first, second]), second.bits) == ([0, 80], first.bits)
+
+
 def test_a_prefix_is_computed_at_most_twice(workshop, hybrid):
     requests = [ask(STEM[:70] + (token,) * 30) for token in range(5)]
     assert cached(run(workshop.engine(model=hybrid), requests)) == [0, 0, 64, 64, 64]

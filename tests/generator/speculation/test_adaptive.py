@@ -78,3 +78,11 @@ def test_the_cost_of_a_pass_is_learned_from_a_poor_start():
         cost.record(rows, target_seconds(rows))
     for rows in (1, 6, 16, 200):
         assert cost(rows) == pytest.approx(target_seconds(rows), rel=0.12)
+
+
+def test_the_cost_of_waking_more_experts_is_learned():
+    true, cost = PassCost(0.01, 1e-4, 0.09, 1 / 16), PassCost(0.01, 1e-4, 0.02, 1 / 16)
+    for rows in [1, 3, 5, 9] * 100:
+        cost.record(rows, true(rows))
+    assert cost.of_next_rows(1, 4) == pytest.approx(true.of_next_rows(1, 4), rel=0.05)
+    assert cost.of_next_rows(1, 1)[0] > 0.5 * cost(1)  # With no experts, it is next to nothing.

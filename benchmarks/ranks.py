@@ -1,0 +1,69 @@
+"""python -m benchmarks.ranks [MODEL] [--rounds N]: two ranks of one thread beside one.
+
+Both generators run at once and take turns. Their answers and fingerprints must be the same.
+"""
+
+import argparse
+import time
+import uuid
+from contextlib import ExitStack
+from functools import partial
+
+import psutil
+from transformers import AutoTokenizer
+
+from benchmarks.speed import prompts
+from benchmarks.speed.table import Table, ratios, take_turns
+from lockstep import Client
+from lockstep.settings import DEFAULT_MODEL
+from tests.support.stack import serve
+
+FLAGS = "--threads=1", "--speculate=off", "--kv-cache-tokens=8192", "--log-level=warning"
+
+
+def largest_rank(stack):
+    """Resident bytes, shared libraries included."""
+    children = psutil.Process(stack.process.pid).children(recursive=True)
+    return max(it.memory_info().rss for it in children if "lockstep_generator" in it.cmdline())
+
+
+def answer(client, job):
+    """Its seconds, and its bits."""
+    ids, count = job
+    options = {"seed": 1, "ignore_eos": True, "logprobs": 5, "cache_salt": uuid.uuid4().hex}
+    started = time.perf_counter()
+    reply = client.generate(ids, max_tokens=count, **options)
+    return time.perf_counter() - started, (reply.system_fingerprint, reply.choices[0].tokens)
+
+
+def main():
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
+    parser.add_argument("--rounds", type=int, default=5)
+    options, table = parser.parse_args(), Table()
+    ids = prompts.long_prompt(AutoTokenizer.from_pretrained(options.model), 512)
+    works = {"one stream of 48 tokens": ((ids[:4], 48), 48), "prefill of 512": ((ids, 1), 512)}
+    with ExitStack() as running:
+        stacks, contenders = {}, {}
+        for size in (1, 2):
+            flag = f"--tensor-parallel-size={size}"
+            stack = stacks[size] = running.enter_context(serve(options.model, flag, *FLAGS))
+            client = running.enter_context(Client(stack.tokenizer, stack.generator))
+            contenders[size] = partial(answer, client)
+        for work, (job, tokens) in works.items():
+            turns = take_turns([job] * options.rounds, contenders)
+            first = turns[1][0][1]
+            assert all(bits == first for them in turns.values() for _, bits in them), work
+            rates = {size: [tokens / it for it, _ in them] for size, them in turns.items()}
+            for size, values in rates.items():
+                table.add(work, f"{size} ranks, tokens/s", values)
+            table.add(work, "2 ÷ 1", ratios(rates[2], rates[1]))
+        memory = {size: largest_rank(stack) for size, stack in stacks.items()}
+        for size, held in memory.items():
+            table.add("the largest rank's memory", f"{size} ranks, GB", [held / 1e9])
+        table.add("the largest rank's memory", "2 ÷ 1", [memory[2] / memory[1]])
+    print(table.markdown())
+
+
+if __name__ == "__main__":
+    main()
