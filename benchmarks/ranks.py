@@ -41,8 +41,8 @@ def main():
     parser.add_argument("model", nargs="?", default=DEFAULT_MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     options, table = parser.parse_args(), Table()
-    ids = prompts.long_prompt(AutoTokenizer.from_pretrained(options.model), 512)
-    works = {"one stream of 48 tokens": ((ids[:4], 48), 48), "prefill of 512": ((ids, 1), 512)}
+    ids = prompts.long_prompt(AutoTokenizer.from_pretrained(options.model), 256)
+    works = {"one stream of 32 tokens": ((ids[:1], 32), 32), "prefill of 256": ((ids, 1), 256)}
     with ExitStack() as running:
         stacks, contenders = {}, {}
         for size in (1, 2):

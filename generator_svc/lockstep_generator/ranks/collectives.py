@@ -1,18 +1,22 @@
 """The collectives within a pass. They only move bits, and are captured along with the kernels."""
 
 from collections.abc import Sequence
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lockstep_generator.kernels.interface import Kernels
+from lockstep_generator.ranks.groups import finish
 
 
 class Collectives:
     def __init__(self, group: Any, kernels: Kernels, rank: int, size: int) -> None:
         self._group, self._kernels, self._rank, self._size = group, kernels, rank, size
         self._buffers = [torch.empty(0, dtype=torch.uint8)]  # Outgrown ones stay, for the graphs.
+        # On a GPU it is the stream that waits, not the host.
+        self._finish = finish if kernels.device.type == "cpu" else methodcaller("wait")
 
     def gather(self, x: Tensor, shares: Sequence[slice]) -> None:
         """Shares may differ in width, so each travels in a block of the widest's."""
@@ -27,7 +31,7 @@ class Collectives:
 
         def all_gather() -> None:
             own[0].copy_(own[1])
-            self._group._allgather_base(*flat).wait()
+            self._finish(self._group._allgather_base(*flat))
             for part, block in others:
                 part.copy_(block)
 
@@ -38,7 +42,7 @@ class Collectives:
         bits, sums = x.view(torch.int32), self._staging(torch.int32, 1, *x.shape)[0]
 
         def all_reduce() -> None:
-            self._group.allreduce([sums.copy_(bits)]).wait()
+            self._finish(self._group.allreduce([sums.copy_(bits)]))
             bits.copy_(sums)
 
         self._kernels.enqueue(all_reduce)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep_generator.ranks.groups import finish
+
 _FIRST_BYTES = 4096  # Most plans fit, so they take one broadcast.
 _LENGTH_BYTES = 8
 
@@ -25,11 +27,11 @@ class Messages:
         return pickle.loads(memoryview(self._broadcast(None, root))[_LENGTH_BYTES:])
 
     def _broadcast(self, whole: bytearray | None, root: int) -> bytearray:
-        self._group.broadcast(self._first_tensor, root).wait()
+        finish(self._group.broadcast(self._first_tensor, root))
         if whole is None:
             whole = bytearray(_LENGTH_BYTES + int.from_bytes(self._first[:_LENGTH_BYTES], "little"))
             whole[:_FIRST_BYTES] = self._first.data[: len(whole)]
         if len(whole) > _FIRST_BYTES:
             rest = torch.frombuffer(whole, dtype=torch.uint8, offset=_FIRST_BYTES)
-            self._group.broadcast(rest, root).wait()
+            finish(self._group.broadcast(rest, root))
         return whole

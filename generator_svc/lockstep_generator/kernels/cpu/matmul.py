@@ -104,6 +104,14 @@ def blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
     return block, block // STREAMS * WIDTH
 
 
+@for_any_height
+def _transpose(like: Tile, x: Pointer, x_stride: int, inputs: int, out: Pointer) -> None:
+    """With a constant height, LLVM does it in vectors."""
+    for k in range(inputs):
+        for row in range(len(like)):
+            out[k * len(like) + row] = x[row * x_stride + k]
+
+
 def interleave(
     tile: int,
     _: Pointer,
@@ -116,10 +124,7 @@ def interleave(
 ) -> None:
     """Lay a tile's rows out as [input][row], so that multiplying computes no addresses."""
     first, height = rows_of(tile, tiles, rows)
-    x, out = x + first * x_stride, out + first * inputs
-    for row in range(height):
-        for k in range(inputs):
-            out[k * height + row] = x[row * x_stride + k]
+    _transpose(height, x + first * x_stride, x_stride, inputs, out + first * inputs)
 
 
 def linear(
