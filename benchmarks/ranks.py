@@ -1,6 +1,6 @@
 """python -m benchmarks.ranks [MODEL] [--rounds N]: two ranks of one thread beside one.
 
-Both generators run at once and take turns. Their answers and fingerprints must be the same.
+The generators run at once and take turns. Their answers and fingerprints must be the same.
 """
 
 import argparse
@@ -18,7 +18,13 @@ from lockstep import Client
 from lockstep.settings import DEFAULT_MODEL
 from tests.support.stack import serve
 
-FLAGS = "--threads=1", "--speculate=off", "--kv-cache-tokens=8192", "--log-level=warning"
+ONE, RANKS, THREADS = "1 rank", "2 ranks", "1 rank of 2 threads"
+SIZES = {
+    ONE: ["--threads=1"],
+    RANKS: ["--threads=1", "--tensor-parallel-size=2"],
+    THREADS: ["--threads=2"],  # What two cores give with no collectives.
+}
+FLAGS = "--speculate=off", "--kv-cache-tokens=8192", "--log-level=warning"
 
 
 def largest_rank(stack):
@@ -45,23 +51,23 @@ def main():
     works = {"one stream of 32 tokens": ((ids[:1], 32), 32), "prefill of 256": ((ids, 1), 256)}
     with ExitStack() as running:
         stacks, contenders = {}, {}
-        for size in (1, 2):
-            flag = f"--tensor-parallel-size={size}"
-            stack = stacks[size] = running.enter_context(serve(options.model, flag, *FLAGS))
+        for size, flags in SIZES.items():
+            stack = stacks[size] = running.enter_context(serve(options.model, *flags, *FLAGS))
             client = running.enter_context(Client(stack.tokenizer, stack.generator))
             contenders[size] = partial(answer, client)
         for work, (job, tokens) in works.items():
             turns = take_turns([job] * options.rounds, contenders)
-            first = turns[1][0][1]
+            first = turns[ONE][0][1]
             assert all(bits == first for them in turns.values() for _, bits in them), work
             rates = {size: [tokens / it for it, _ in them] for size, them in turns.items()}
             for size, values in rates.items():
-                table.add(work, f"{size} ranks, tokens/s", values)
-            table.add(work, "2 ÷ 1", ratios(rates[2], rates[1]))
+                table.add(work, f"{size}, tokens/s", values)
+            for size in (RANKS, THREADS):
+                table.add(work, f"{size} ÷ {ONE}", ratios(rates[size], rates[ONE]))
         memory = {size: largest_rank(stack) for size, stack in stacks.items()}
         for size, held in memory.items():
-            table.add("the largest rank's memory", f"{size} ranks, GB", [held / 1e9])
-        table.add("the largest rank's memory", "2 ÷ 1", [memory[2] / memory[1]])
+            table.add("the largest rank's memory", f"{size}, GB", [held / 1e9])
+        table.add("the largest rank's memory", f"{RANKS} ÷ {ONE}", [memory[RANKS] / memory[ONE]])
     print(table.markdown())
 
 

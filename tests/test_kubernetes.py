@@ -79,13 +79,25 @@ def test_the_gpu_overlay_has_an_image_of_its_own_and_the_docs_build_each():
         assert f" AS {target}\n" in dockerfile
 
 
+def test_a_generator_on_several_gpus_has_a_rank_for_each():
+    patch = yaml.safe_load((ROOT / "deploy" / "tensor-parallel" / "generator.yaml").read_text())
+    (container,) = patch["spec"]["template"]["spec"]["containers"]
+    variables = {it["name"]: it["value"] for it in container["env"]}
+    ranks = parse_settings("generator", ["model"], variables).tensor_parallel_size
+    assert ranks == container["resources"]["limits"]["nvidia.com/gpu"] > 1
+    assert container["name"] == pod("generator")["containers"][0]["name"]
+
+
 @pytest.mark.skipif(not shutil.which("kubectl"), reason="kubectl is not installed")
-@pytest.mark.parametrize(("folder", "generator"), [("base", "generator"), ("gpu", "generator-gpu")])
+@pytest.mark.parametrize(
+    ("folder", "generator"),
+    [("base", "generator"), ("gpu", "generator-gpu"), ("tensor-parallel", "generator-gpu")],
+)
 def test_with_new_names_each_folder_deploys_its_own_images(tmp_path, folder, generator):
     deploy = shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
     for path in deploy.glob("*/kustomization.yaml"):
         kustomization = yaml.safe_load(path.read_text())
-        for image in kustomization["images"]:
+        for image in kustomization.get("images", ()):
             image["newName"] = f"example.test/{image['name']}"
         path.write_text(yaml.safe_dump(kustomization))
     built = subprocess.check_output(["kubectl", "kustomize", deploy / folder], text=True)

@@ -76,7 +76,8 @@ def _batch_logprobs(
     logprobs = trace.logprobs[:, :-1].to(device)
     if trace.layer_outputs is not None:
         ids = right_padded(sequences, device)
-        with replacing_layer_outputs(model, trace.layer_outputs[:, :, :-1], trace.routing()):
+        routing = trace.routing(ids.shape[1] - 1)
+        with replacing_layer_outputs(model, trace.layer_outputs[:, :, :-1], routing):
             logits = model(input_ids=ids[:, :-1], use_cache=False).logits
         divisor = temperature if temperature >= _GREEDY_BELOW else 1
         own = (logits.float() / divisor).log_softmax(-1)

@@ -29,11 +29,12 @@ class Trace(NamedTuple):
     # By sequence, its chunks' experts: int32 [positions, layers with experts, chosen].
     experts: Sequence[list[Tensor]] = ()
 
-    def routing(self) -> Tensor | None:
-        """[layers with experts, sequences × (longest - 1), chosen], as a router sees a batch."""
+    def routing(self, length: int) -> Tensor | None:
+        """[layers with experts, sequences × length, chosen], as a router sees a padded batch."""
         if not any(self.experts):
             return None
         padded = nn.utils.rnn.pad_sequence(list(map(torch.cat, self.experts)), batch_first=True)
+        padded = nn.functional.pad(padded, (0, 0, 0, 0, 0, length - padded.shape[1]))
         return padded.flatten(0, 1).transpose(0, 1).long()
 
 

@@ -123,7 +123,7 @@ class LockstepGRPOTrainer(GRPOTrainer):
         logprobs, entropies = trace.logprobs[:, first - 1 : -1].to(ids.device), None
         if trace.layer_outputs is not None:
             mask = right_padded([[1] * len(each) for each in sequences], ids.device)
-            with replacing_layer_outputs(model, trace.layer_outputs):
+            with replacing_layer_outputs(model, trace.layer_outputs, trace.routing(ids.shape[1])):
                 own, entropies, _ = own_pass(model, ids, mask, ids.shape[1] - first, **options)
             logprobs = with_values(own.float(), logprobs)
 

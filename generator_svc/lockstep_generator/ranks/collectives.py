@@ -27,6 +27,8 @@ class Collectives:
         own = sent[:, : parts[self._rank].shape[1]], parts[self._rank]
         others = [(it, block[:, : it.shape[1]]) for it, block in zip(parts, received, strict=True)]
         del others[self._rank]
+        if self._size > 2 and x.shape[1] == self._size * shape[2]:  # Equal shares take one copy.
+            others = [(torch.unflatten(x, 1, (self._size, -1)), received.transpose(0, 1))]
         flat = received.view(-1), sent.view(-1)
 
         def all_gather() -> None:

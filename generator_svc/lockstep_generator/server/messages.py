@@ -101,6 +101,6 @@ def _write_token(token: Token) -> pb.Token:
         top_logprobs=token.top_logprobs,
         drafted=token.drafted,
         predicted=token.predicted,
-        experts=token.experts and chain.from_iterable(token.experts),
-        expert_layers=token.experts and len(token.experts),
+        experts=chain.from_iterable(token.experts) if token.experts else None,
+        expert_layers=len(token.experts or ()),
     )

@@ -54,7 +54,8 @@ def beyond_tags(schema: Json) -> str | None:
 
 def _branches(root: Json, schema: Any) -> list[Json]:
     """Its alternatives, with references followed. What is not understood stays as it is."""
-    branches, pending = [], [schema]
+    branches: list[Json] = []
+    pending = [schema]
     for _ in range(_MOST_BRANCHES):
         if not pending:
             return branches

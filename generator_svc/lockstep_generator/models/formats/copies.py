@@ -3,6 +3,7 @@
 Files are read and never mapped: a mapped file that a trainer saves over would kill the process.
 """
 
+import contextlib
 import math
 import mmap
 import os
@@ -18,7 +19,7 @@ from lockstep_generator.models.formats.named import DTYPES
 from lockstep_generator.models.formats.safetensors import opened
 from lockstep_generator.models.formats.schemes.base import FLOATS
 
-_MAPPED_BYTES = 2**18
+_HUGE_PAGE = 2**21
 _CHUNK_BYTES = 2**20
 _READERS = 4
 # The wrappers of torch.compile, DDP, FSDP and activation checkpointing put these into names.
@@ -131,12 +132,12 @@ def _version(path: Path) -> tuple[int, ...] | None:
 
 
 def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A large tensor gets its own mapping, which goes back to the system whole.
-
-    It asks for no huge pages: in a virtual machine, those that have lain idle fill slowly.
-    """
+    """A large tensor gets its own mapping, which fills faster and goes back to the system whole."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _MAPPED_BYTES:
+    if size < _HUGE_PAGE // 8:
         return torch.empty(shape, dtype=dtype, device="cpu")
     region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError):  # A kernel may be built without them.
+            region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=dtype).view(shape)
