@@ -173,13 +173,61 @@ def test_tags_hold_any_arguments_where_none_are_declared(model, name):
         assert allows(model(name), ask(model(name), **asking, **REQUIRED), said)
 
 
-def test_a_strict_tool_that_tags_cannot_enforce_is_refused(model):
-    parameters = {"type": "object", "properties": {"id": {"type": "string", "pattern": "^a+$"}}}
-    with refused("tools[0].function.parameters", "'pattern'"):
-        ask(model("qwen3_coder"), tools=[tool(SEARCH, parameters=parameters, strict=True)])
-    assert ask(
-        model("qwen3_coder"), tools=[tool(SEARCH, parameters=parameters)], **REQUIRED
-    ).grammar
+def with_parameters(parameters, **options):
+    return {"tools": [tool(SEARCH, parameters=parameters, **options)]}
+
+
+TEXT, TO_TEXT = {"type": "string"}, {"$ref": "#/$defs/Text"}
+
+
+@pytest.mark.parametrize(
+    "parameters",
+    [
+        {"properties": {"id": {"allOf": [TO_TEXT]}}},
+        {"properties": {"id": {"oneOf": [TEXT, {"type": "null"}]}}},
+        {"properties": {"id": TO_TEXT | {"maxLength": 9}}},
+        {"properties": {"other": TEXT, "id": {"$ref": "#/properties/other"}}},
+        {"$ref": "#/$defs/Root"},
+    ],
+    ids=str,
+)
+def test_a_text_of_digits_stays_a_text_however_its_schema_says_so(model, parameters):
+    definitions = {"Text": TEXT, "Root": {"properties": {"id": TEXT}}}
+    tokenizer, asking = model("qwen3_coder"), with_parameters(parameters | {"$defs": definitions})
+    said = as_written(tokenizer, "qwen3_coder", {"id": "12345"})
+    assert parsed(read(tokenizer, said, asking=asking)) == [("search", {"id": "12345"})]
+    assert allows(tokenizer, ask(tokenizer, **asking, **REQUIRED), said)
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_a_closing_tag_within_json_is_text(model, name):
+    arguments = {"pages": ["a</parameter>b</arg_value>"], "query": '["x'}
+    reply = read(model(name), as_written(model(name), name, arguments), asking=ASKING)
+    assert (reply.content, parsed(reply)) == ("", [("search", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("properties", "cause"),
+    [({"id": TEXT | {"pattern": "^a+$"}}, "pattern"), ({"a>b": TEXT}, "a>b")],
+)
+def test_a_strict_tool_that_tags_cannot_enforce_is_refused(model, properties, cause):
+    parameters = {"type": "object", "properties": properties}
+    with refused("tools[0].function.parameters", repr(cause)):
+        ask(model("qwen3_coder"), **with_parameters(parameters, strict=True))
+    assert ask(model("qwen3_coder"), **with_parameters(parameters), **REQUIRED).grammar
+
+
+def test_a_grammar_repeats_only_the_definitions_in_use_and_has_a_limit(model):
+    definitions = {"$defs": {"Many": {"enum": list(range(10**4, 2 * 10**4))}}}
+
+    def asked(schema):
+        properties = {f"p{at}": schema for at in range(100)}
+        asking = with_parameters({"properties": properties} | definitions)
+        return ask(model("glm4moe"), **asking, **REQUIRED)
+
+    assert "10000" not in asked({"type": "integer"}).grammar
+    with refused("tools[0].function.parameters", "repeats the definitions"):
+        asked({"$ref": "#/$defs/Many"})
 
 
 THOUGHT = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"

@@ -141,8 +141,8 @@ class TokenizerService(rpc.TokenizerServiceServicer):
             template = templates.pick(chat)
             parts = template.render(chat)
             text = "".join(parts)
-            reading, grammar = plan_reply(template.dialect, chat, text)
             ids, offsets = encoder.encode_chat(parts, request.add_special_tokens, progress)
+            reading, grammar = plan_reply(template.dialect, chat, text)
         names = encoder.names(ids) if request.return_token_names else ()
         return pb.EncodeResponse(
             ids=ids, offsets=offsets, text=text, token_names=names, reading=reading, grammar=grammar

@@ -61,4 +61,8 @@ def device_group(meeting: Meeting, device: torch.device) -> Any:
     options = _BACKENDS.ProcessGroupNCCL.Options()
     options._timeout = _FOREVER
     store, place = dist.PrefixStore("activations", meeting.store), meeting.place
-    return _BACKENDS.ProcessGroupNCCL(store, place.rank, place.size, options)
+    group = _BACKENDS.ProcessGroupNCCL(store, place.rank, place.size, options)
+    group.eager_connect_single_device(
+        device
+    )  # Now that all are here, and so that it can be aborted.
+    return group

@@ -34,6 +34,9 @@ class Ranks(Shard):
         self._loss: DeviceLostError | None = None
         self._messages = Messages(host_group(meeting, "orders"))
         group = device_group(meeting, kernels.device)
+        # Gloo notices a rank that has gone, but NCCL would wait for it for ever.
+        self._abort = group.abort if kernels.device.type == "cuda" else lambda: None
+        self._is_serving = False
         self._collectives = Collectives(group, kernels, self.rank, self.size)
         self._heartbeat = Heartbeat(
             host_group(meeting, "heartbeat"), lambda how: self.give_up(f"Another rank has {how}.")
@@ -87,8 +90,10 @@ class Ranks(Shard):
 
     def close(self) -> None:
         self.on_loss = lambda _: None
+        if self._loss or not self._is_serving:
+            return  # The others are to take this one's end for a loss.
         self._heartbeat.end()
-        if self._is_leading and not self._loss:
+        if self._is_leading:
             self._is_leading = False
             with suppress(RuntimeError):
                 self._messages.send(None)
@@ -96,6 +101,7 @@ class Ranks(Shard):
     def _begin_serving(self) -> None:
         self.from_each(None)
         self._heartbeat.expect_within(self._seconds)
+        self._is_serving = True
 
     @contextmanager
     def _failing_together(self) -> Iterator[None]:
@@ -110,4 +116,5 @@ class Ranks(Shard):
         if self._is_leading:  # A rank that fails to load is left to say why.
             self._kill_others()
         self.on_loss(self._loss)
+        self._abort()
         return self._loss

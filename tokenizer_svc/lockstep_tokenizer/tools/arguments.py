@@ -33,7 +33,7 @@ def closed(parameters: Json) -> Json:
     root = copy.deepcopy(parameters)
     alone, shared = _by_use(root)
     if id(root) not in shared:
-        _close(root, _parts(root))
+        _close(root, parts_of(root))
     for key, node in alone.items():
         if key not in shared and node.get("properties") and not any(it in node for it in _IN_PLACE):
             _close(node, [node])
@@ -65,7 +65,7 @@ def _is_composite(node: Json, unions: Unions) -> bool:
     return parts > 1 or ("oneOf" in node and not unions.is_discriminated(node["oneOf"]))
 
 
-def _parts(root: Json) -> list[Json]:
+def parts_of(root: Json) -> list[Json]:
     """The root, and every subschema that describes the same value."""
     found, parts = {id(root)}, [root]
     for node in parts:

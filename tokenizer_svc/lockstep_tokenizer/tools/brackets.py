@@ -14,6 +14,10 @@ class Brackets:
     def closed(self) -> bool:
         return self._depth == 0
 
+    @property
+    def in_string(self) -> bool:
+        return self._in_string and self._depth > 0
+
     def end_in(self, text: str) -> int | None:
         """How much of this next part belongs to the object, or None if it goes on."""
         for at, character in enumerate(text):

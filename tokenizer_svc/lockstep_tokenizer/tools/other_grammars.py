@@ -7,7 +7,9 @@ from lockstep_tokenizer.conversation import Function
 from lockstep_tokenizer.tools.dialect import Dialect, Json
 from lockstep_tokenizer.tools.forms import CHANNEL, CONSTRAIN, END, MESSAGE, START, Tags
 from lockstep_tokenizer.tools.grammar import ANY, Grammar, escape
-from lockstep_tokenizer.tools.parameters import Parameter, beyond_tags, listed_values, parameters_of
+from lockstep_tokenizer.tools.parameters import Parameter, Parameters, listed_values
+
+_MOST_CHARACTERS = 2**22
 
 
 def grammar_for(dialect: Dialect) -> Grammar:
@@ -21,41 +23,48 @@ class TaggedGrammar(Grammar):
 
     def __init__(self, dialect: Dialect, tags: Tags) -> None:
         super().__init__(dialect)
-        self._tags = tags
+        self._tags, self._size = tags, 0
 
     def _arguments(self, function: Function) -> str:
-        keyword, tags = beyond_tags(function.parameters), self._tags
-        if keyword and function.strict:
-            param = f"tools[{function.index}].function.parameters"
+        parameters, tags = Parameters(function.parameters), self._tags
+        keyword, param = parameters.beyond_tags(), f"tools[{function.index}].function.parameters"
+        if keyword is not None and function.strict:
             raise InvalidRequestError(
                 f"{param} has {keyword[:100]!r} where this model's form of calls cannot enforce "
                 "it. Leave it out, or do not set strict.",
                 param,
             )
-        gap = self._literal(tags.gap)
-        if keyword == "$ref" or not (parameters := parameters_of(function.parameters)):
-            if function.parameters.get("properties") == {} and not keyword:
-                return ""
+        gap, arguments = self._literal(tags.gap), []
+        if function.parameters.get("properties") == {} and keyword is None:
+            return ""
+        if keyword == "$ref" or not parameters.all:
             before, after = map(self._literal, tags.around_key)
-            return (
-                rf"({before} /[^<>\n]{{1,128}}/ {after} {self._through(tags.value_closer)} {gap})*"
-            )
-        return " ".join(
-            f"({self._literal(tags.before_value(it.name))} {self._value(it, function)} {gap})"
-            + "?" * (not it.required)
-            for it in parameters
-        )
+            value = self._through(tags.value_closer)
+            return rf"({before} /[^<>\n]{{1,128}}/ {after} {value} {gap})*"
+        for it in parameters.all:
+            known = len(self._rules)
+            value = self._value(it, parameters.document(it) if it.texts is None else {}, function)
+            argument = f"({self._literal(tags.before_value(it.name))} {value} {gap})"
+            arguments.append(argument if it.required else f"{argument}?")
+            self._size += len(argument) + sum(map(len, self._rules[known:]))
+            if self._size > _MOST_CHARACTERS:
+                raise InvalidRequestError(
+                    f"With {param}, the grammar of the calls passes {_MOST_CHARACTERS} characters: "
+                    "each parameter repeats the definitions that it uses.",
+                    param,
+                )
+        return " ".join(arguments)
 
-    def _value(self, parameter: Parameter, function: Function) -> str:
+    def _value(self, parameter: Parameter, document: Json, function: Function) -> str:
         """With its closer."""
         closer = self._literal([*self._tags.padding, self._tags.value_closer])
         if parameter.texts is None:
-            words = ' | "True" | "False"' * (parameter.schema.get("type") == "boolean")
-            return f"({self._json(parameter.schema, function)}{words}) {closer}"
+            words = ' | "True" | "False"' * (document.get("type") == "boolean")
+            return f"({self._json(document, function)}{words}) {closer}"
         options = [f'("null" | "None") {closer}'] * parameter.nullable
-        for schema in parameter.texts:
-            if (values := listed_values(schema)) is None:
-                options.append(self._text(schema))
+        for branch in parameter.texts:
+            if (values := listed_values(branch.keywords)) is None:
+                options.append(self._text(branch.keywords))
             for value in filter(lambda it: isinstance(it, str), values or ()):
                 options.append(f"{self._literal([value] if value else [])} {closer}")
         return f"({' | '.join(options)})"

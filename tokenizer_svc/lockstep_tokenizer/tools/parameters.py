@@ -4,78 +4,120 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from lockstep._service.json_schema import Json
-from lockstep_tokenizer.tools.arguments import closed
+from lockstep._service.json_schema import COMBINATORS, Json, children
+from lockstep_tokenizer.tools.arguments import parts_of
 
+KEY = r"[^<>\n\ud800-\udfff]{1,128}"  # What can stand between a key's tags.
 _DEFINITIONS = ("$defs", "definitions")
+_IN_PLACE = {"$ref", *COMBINATORS}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _OF_A_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _OF_A_TEXT = {"type", "enum", "const", "minLength", "maxLength"}
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(?:\$defs|definitions)/)')
-_MOST_BRANCHES = 64
+_REFERENCE = re.compile(r'"\$ref": "(?:#/(\$defs|definitions)/([^"/~%\\]+))?')
+_MOST_BRANCHES = _DEEPEST = 32
+
+
+class Branch(NamedTuple):
+    """One of a schema's alternatives, as far as a text is concerned."""
+
+    types: frozenset[str] | None  # None allows any.
+    keywords: Json
+    unenforced: str | None  # A keyword that those leave out.
+
+    def within(self, other: "Branch") -> "Branch":
+        known = [it for it in (self.types, other.types) if it is not None]
+        twice = min((self.keywords.keys() & other.keywords.keys()) - {"type"}, default=None)
+        return Branch(
+            frozenset.intersection(*known) if known else None,
+            self.keywords | other.keywords,
+            self.unenforced or other.unenforced or twice,
+        )
+
+
+_ANYTHING = [Branch(None, {}, None)]
 
 
 class Parameter(NamedTuple):
     name: str
     required: bool
-    schema: Json  # A document of its own.
-    texts: list[Json] | None  # If it is a string or null: the schemas of which it must match one.
+    schema: Json
+    texts: list[Branch] | None  # If it is a string or null: those of which a string must match one.
     nullable: bool
 
 
-def parameters_of(schema: Json) -> list[Parameter]:
-    root = closed(schema)
-    properties, required = root.get("properties"), root.get("required")
-    definitions = {key: root[key] for key in _DEFINITIONS if key in root}
-    found = []
-    for name, own in properties.items() if isinstance(properties, dict) else ():
-        if own is not False:
-            branches = _branches(root, own)
-            kinds = {kind for branch in branches for kind in _types(branch)}
-            is_text = "string" in kinds and kinds <= {"string", "null"}
-            texts = [it for it in branches if "string" in _types(it)] if is_text else None
-            is_required = isinstance(required, list) and name in required
-            document = definitions | (own if isinstance(own, dict) else {})
-            found.append(Parameter(name, is_required, document, texts, "null" in kinds))
-    return found
+class Parameters:
+    """Each subschema is read once, however many parameters refer to it."""
 
+    def __init__(self, root: Json) -> None:
+        self._root = root
+        self._branches: dict[int, list[Branch]] = {}
+        declared: Json = {}
+        for part in parts_of(root):
+            if isinstance(properties := part.get("properties"), dict):
+                declared.update(
+                    {name: it for name, it in properties.items() if name not in declared}
+                )
+        listed = root.get("required")
+        required = (
+            {it: True for it in listed if isinstance(it, str)} if isinstance(listed, list) else {}
+        )
+        declared.update({name: True for name in required if declared and name not in declared})
+        self.all = [
+            self._parameter(name, name in required, schema if isinstance(schema, dict) else {})
+            for name, schema in declared.items()
+            if schema is not False
+        ]
 
-def beyond_tags(schema: Json) -> str | None:
-    """A keyword of the schema that a grammar of tags cannot enforce, if it has one."""
-    if _OTHER_REFERENCE.search(json.dumps(schema)):
-        return "$ref"
-    others = schema.keys() - _OF_A_PLAIN_OBJECT
-    if isinstance(schema.get("additionalProperties"), dict):
-        others.add("additionalProperties")
-    for parameter in parameters_of(schema):
-        others |= {key for text in parameter.texts or () for key in text} - _OF_A_TEXT
-    return min(others - _ANNOTATIONS, default=None)
+    def beyond_tags(self) -> str | None:
+        """A keyword or a name that a grammar of tags cannot enforce, if there is one."""
+        if not all(reference[1] for reference in _REFERENCE.finditer(json.dumps(self._root))):
+            return "$ref"
+        others = self._root.keys() - _OF_A_PLAIN_OBJECT - _ANNOTATIONS
+        if isinstance(self._root.get("additionalProperties"), dict):
+            others.add("additionalProperties")
+        others |= {it.name for it in self.all if not re.fullmatch(KEY, it.name)}
+        others |= {text.unenforced for it in self.all for text in it.texts or () if text.unenforced}
+        return min(others, default=None)
 
+    def document(self, parameter: Parameter) -> Json:
+        """Its schema, with the definitions that it reaches."""
+        tables: dict[str, Json] = {}
+        pending = [parameter.schema]
+        while pending:
+            for table, name in _REFERENCE.findall(json.dumps(pending.pop())):
+                stored = self._root.get(table)
+                if (
+                    isinstance(stored, dict)
+                    and name in stored
+                    and name not in tables.get(table, ())
+                ):
+                    tables.setdefault(table, {})[name] = stored[name]
+                    pending.append(stored[name])
+        return parameter.schema | tables
 
-def _branches(root: Json, schema: Any) -> list[Json]:
-    """Its alternatives, with references followed. What is not understood stays as it is."""
-    branches: list[Json] = []
-    pending = [schema]
-    for _ in range(_MOST_BRANCHES):
-        if not pending:
-            return branches
-        node = pending.pop(0)
-        node = node if isinstance(node, dict) else {}
-        keywords = node.keys() - _ANNOTATIONS
-        if keywords == {"anyOf"} and isinstance(node["anyOf"], list):
-            pending += node["anyOf"]
-        elif keywords == {"$ref"}:
-            pending.append(_definition(root, node["$ref"]))
-        else:
-            branches.append(node)
-    return [{}]
+    def _parameter(self, name: str, required: bool, schema: Json) -> Parameter:
+        branches = self._alternatives(schema, 0)
+        types = {kind for it in branches for kind in ([""] if it.types is None else it.types)}
+        texts = [it for it in branches if "string" in (it.types or ())]
+        is_text = bool(texts) and types <= {"string", "null"}
+        return Parameter(name, required, schema, texts if is_text else None, "null" in types)
 
-
-def _definition(root: Json, reference: object) -> Any:
-    match str(reference).split("/"):
-        case ["#", table, name] if table in _DEFINITIONS and isinstance(root.get(table), dict):
-            return root[table].get(name)
-    return None
+    def _alternatives(self, node: Json, depth: int) -> list[Branch]:
+        """What is too deep, too wide or circular allows any value."""
+        if id(node) not in self._branches and depth < _DEEPEST:
+            self._branches[id(node)] = _ANYTHING
+            choices: dict[object, list[Branch]] = {}  # One of each must hold.
+            for keyword, _, child in children(self._root, node):
+                if keyword in _IN_PLACE:
+                    choice = keyword if keyword in ("anyOf", "oneOf") else id(child)
+                    choices.setdefault(choice, []).extend(self._alternatives(child, depth + 1))
+            branches = [_own(node)]
+            for options in choices.values():
+                if len(branches) * len(options) > _MOST_BRANCHES:
+                    return _ANYTHING
+                branches = [it.within(option) for it in branches for option in options]
+            self._branches[id(node)] = branches
+        return self._branches.get(id(node), _ANYTHING)
 
 
 def listed_values(schema: Json) -> list[Any] | None:
@@ -83,8 +125,13 @@ def listed_values(schema: Json) -> list[Any] | None:
     return values if isinstance(values, list) else None
 
 
-def _types(schema: Json) -> set[str]:
-    if (values := listed_values(schema)) is not None:
-        return {"string" if isinstance(it, str) else "null" if it is None else "" for it in values}
-    stated = schema.get("type", "")
-    return set(map(str, stated)) if isinstance(stated, list) else {str(stated)}
+def _own(node: Json) -> Branch:
+    types, stated = None, node.get("type")
+    if (values := listed_values(node)) is not None:
+        types = {"string" if isinstance(it, str) else "null" if it is None else "" for it in values}
+    elif stated is not None:
+        names = stated if isinstance(stated, list) else [stated]
+        types = {it if it in ("string", "null") else "" for it in names}
+    keywords = {key: node[key] for key in _OF_A_TEXT if key in node}
+    unenforced = min(node.keys() - _OF_A_TEXT - _IN_PLACE - _ANNOTATIONS, default=None)
+    return Branch(None if types is None else frozenset(types), keywords, unenforced)

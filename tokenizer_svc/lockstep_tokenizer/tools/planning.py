@@ -5,7 +5,7 @@ from lockstep_tokenizer.conversation import Chat
 from lockstep_tokenizer.tools.dialect import Dialect
 from lockstep_tokenizer.tools.forms import END_THINK, THINK
 from lockstep_tokenizer.tools.other_grammars import grammar_for
-from lockstep_tokenizer.tools.parameters import parameters_of
+from lockstep_tokenizer.tools.parameters import Parameters
 
 
 def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | None, str]:
@@ -25,7 +25,7 @@ def plan_reply(dialect: Dialect, chat: Chat, prompt: str) -> tuple[pb.Reading | 
     )
 
     for function in functions if dialect.form.tags else ():
-        for it in parameters_of(function.parameters):
+        for it in Parameters(function.parameters).all:
             if it.texts is not None:
                 reading.text_parameters.add(tool=function.name, name=it.name, nullable=it.nullable)
 

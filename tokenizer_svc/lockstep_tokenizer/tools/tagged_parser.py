@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.tools.forms import Form, tag_pattern
+from lockstep_tokenizer.tools.parameters import KEY
 from lockstep_tokenizer.tools.parser import LONGEST_HEAD, Listener, Parser
 
 # Qwen's templates write these as Python does.
@@ -19,7 +20,7 @@ class TaggedParser(Parser):
         super().__init__(form, reading, spell, listener)
         assert form.tags is not None
         before, after = (tag_pattern(it, spell) for it in form.tags.around_key)
-        self._key = re.compile(rf"{before}([^<>\n\ud800-\udfff]+){after}")
+        self._key = re.compile(rf"{before}({KEY}){after}")
         self._key_opener, self._padding = spell(form.tags.around_key[0][0]), form.tags.padding
         self._value_closer = spell(form.tags.value_closer)
         self._call_closer = spell(form.tags.call_closer or form.closer or form.opener)
@@ -60,6 +61,7 @@ class TaggedParser(Parser):
     def _in_value(self) -> bool:
         held, ending = self._held, self._padding + self._value_closer
         text, closer, rest = held.partition(self._value_closer)
+        is_on_its_own_line = text.endswith("\n")
         if closer:
             text, self._held = text.removesuffix(self._padding), rest
         else:
@@ -72,6 +74,10 @@ class TaggedParser(Parser):
             self._listener.arguments(_quoted(text)[1 : None if closer else -1])
         else:
             self._value.append(text)
+            self._brackets.end_in(text)
+            if closer and self._brackets.in_string and not (self._is_text or is_on_its_own_line):
+                self._value.append(closer)  # It is part of a string within a list or an object.
+                return True
             if closer:
                 self._listener.arguments(_as_json("".join(self._value), self._is_text))
         return bool(closer) and self._go(self._in_arguments)
