@@ -7,6 +7,7 @@ bfloat16 and in float32, and each ratio is against whichever was faster in that 
 import argparse
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -14,9 +15,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.speed import prompts
 from benchmarks.speed.ceilings import Ceilings
-from benchmarks.speed.contenders import Job, Server
+from benchmarks.speed.contenders import Direct, Job, Server
 from benchmarks.speed.table import Table, ratios, take_turns
+from lockstep.settings import Settings
 from lockstep_generator.kernels.cpu.machine import usable_cores
+from lockstep_generator.server.process import load
 from tests.support.stack import serve
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -64,10 +67,10 @@ def main():
     def questions(texts, count):
         return [Job(tokenizer(text)["input_ids"], count) for text in texts]
 
-    one = questions(prompts.OPEN_ENDED[:1], 64)
+    one = questions(prompts.OPEN_ENDED[:1], 32)
     works = {
-        "one stream of 64 tokens": (one, 64),
-        "16 streams of 32 tokens, in total": (questions(prompts.CROWD, 32), 16 * 32),
+        "one stream of 32 tokens": (one, 32),
+        "16 streams of 24 tokens, in total": (questions(prompts.CROWD, 24), 16 * 24),
         "prefill of 512 tokens": ([Job(prompts.long_prompt(tokenizer, 512), 1)], 512),
     }
     with serve(options.model, "--speculate=off", "--log-level=warning") as stack:
@@ -84,13 +87,18 @@ def main():
             faster = list(map(max, *(rates[name] for name in models)))
             table.add(work, "Lockstep ÷ the faster", ratios(rates[OURS], faster))
 
-        size, shares, bandwidths = active_bytes(next(iter(models.values()))), [], []
-        for _ in range(2 * options.rounds + 1):
-            before, rate = ceilings.bytes_a_second(), server(one[0]).decoding_rate
-            bandwidths.append((before + ceilings.bytes_a_second()) / 2)
-            shares.append(rate * size / bandwidths[-1])
-        table.add("one stream", "memory bandwidth, GB/s", [it / 1e9 for it in bandwidths])
-        table.add("one stream", f"its {size / 1e9:.2f} GB of active weights read ÷ that", shares)
+        size = active_bytes(next(iter(models.values())))
+        table.add("one stream", "active weights, GB", [size / 1e9])
+        torch.set_num_threads(1)
+        engine, _ = load(Settings(model=options.model, speculate="off"), ExitStack())
+        for name, contender in (("through the gateway", server), ("by the engine", Direct(engine))):
+            shares, bandwidths = [], []
+            for _ in range(2 * options.rounds + 1):
+                before, rate = ceilings.bytes_a_second(), contender(one[0]).decoding_rate
+                bandwidths.append((before + ceilings.bytes_a_second()) / 2)
+                shares.append(rate * size / bandwidths[-1])
+            table.add("one stream", "memory bandwidth, GB/s", [it / 1e9 for it in bandwidths])
+            table.add("one stream", f"weights read {name} ÷ that", shares)
     print(table.markdown())
 
 

@@ -1,6 +1,7 @@
 """What cannot start says why in one sentence, and the fingerprint follows the bits alone."""
 
 import json
+from contextlib import ExitStack
 from unittest.mock import Mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from lockstep._service.startup import StartupError
 from lockstep.settings import Settings
 from lockstep_generator.server import process as server
+from lockstep_generator.startup import joining
 from tests.support.families import write_config, write_family
 from tests.support.models import edit_weights, write_model
 from tests.support.tokenizers import write_byte_level_tokenizer, write_sentencepiece_tokenizer
@@ -27,8 +29,8 @@ def refusal(workshop, **settings):
         ({"model_type": "mamba", "architectures": ["MambaForCausalLM"]}, "MambaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
-        ({"mlp_bias": True}, "mlp_bias"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"lm_head_bias": True}, "lm_head_bias"),
+        ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic rope scaling"),
         ({"rope_scaling": {"type": "proportional"}}, "proportional rope scaling"),
         ({"num_key_value_heads": 4}, "equal groups"),
@@ -77,15 +79,15 @@ def test_a_draft_with_another_tokenizer(workshop, tmp_path):
     ],
 )
 def test_a_gpu_that_is_full_or_taken(monkeypatch, error, sentence):
-    monkeypatch.setattr(server, "load_kernels", Mock(side_effect=error))
+    monkeypatch.setattr(joining, "load_kernels", Mock(side_effect=error))
     with pytest.raises(StartupError, match=sentence):
-        server.load(Settings())
+        server.load(Settings(), ExitStack())
 
 
 def test_buffers_that_the_machine_cannot_hold(kernels, target, monkeypatch):
-    monkeypatch.setattr(server, "load_kernels", Mock(return_value=kernels))
+    monkeypatch.setattr(joining, "load_kernels", Mock(return_value=kernels))
     with pytest.raises(StartupError, match=r"lower .* --max-num-batched-tokens"):
-        server.load(Settings(model=target, max_num_batched_tokens=2**50))
+        server.load(Settings(model=target, max_num_batched_tokens=2**50), ExitStack())
 
 
 def test_a_small_cache_shortens_the_context(workshop):

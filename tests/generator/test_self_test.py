@@ -106,9 +106,9 @@ def test_a_model_whose_layers_all_slide_is_tried_with_its_own_window(
     """The trials' short window leaves too few keys for a GPU to split them."""
     sound = kernels.attention
 
-    def faulty(qkv, rotary, cache, slots, rows, out, window, *options):
-        sound(qkv, rotary, cache, slots, rows, out, window, *options)
-        if window > 256 and len(rows) == 1:
+    def faulty(qkv, rotary, cache, slots, rows, out, options):
+        sound(qkv, rotary, cache, slots, rows, out, options)
+        if options.window > 256 and len(rows) == 1:
             out *= 1 + 2**-7
 
     try_only(monkeypatch, "attention")

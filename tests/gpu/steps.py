@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.gpu.runner import Step
 
 # With a GPU, in seconds. A stage also gets what those before it left, so the sum bounds the whole.
-SECONDS = {"wheels": 30, "versions": 45, "checks": 265, "tiles": 80, "benchmark": 160}
+SECONDS = {"wheels": 30, "versions": 45, "checks": 205, "tiles": 80, "benchmark": 160}
 REHEARSAL_SLOWDOWN = 10  # The interpreter gets this many times as long.
 
 SUITES = (

@@ -49,7 +49,7 @@ def made_up_outputs(plan, table, samples):
 
 
 class _Executor:
-    max_rows, max_length = 256, 8192
+    max_rows, max_length, is_recurrent = 256, 8192, False
 
     def __init__(self, launch, collect):
         self._launch, self._collect = launch, collect

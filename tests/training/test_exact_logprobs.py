@@ -149,7 +149,7 @@ def test_dropout_and_checkpointing_leave_the_gradient_alone(llm, folder, checkpo
 def test_a_failed_pass_leaves_the_model_as_it_was(folder):
     model = load(folder)
     expected = plain_logprobs(model, SHORT)
-    with pytest.raises(IndexError), replacing_layer_outputs(model, torch.zeros(2, 1, 1, 84)):
+    with pytest.raises(IndexError), replacing_layer_outputs(model, torch.zeros(2, 1, 1, 84), None):
         model(torch.tensor([[10**6]]))
     assert torch.equal(plain_logprobs(model, SHORT), expected)
 

@@ -12,7 +12,9 @@ from lockstep_generator.kernels.lora import NO_ADAPTERS
 from lockstep_generator.kernels.sources import Dense, are_alike, dequantized
 from lockstep_generator.models.adapters.targets import Targets
 from lockstep_generator.models.fusion import alike_runs, in_common_form
+from lockstep_generator.models.modules import Module
 from lockstep_generator.models.residency import Resident
+from lockstep_generator.models.shard import WHOLE
 from lockstep_generator.models.weights import WeightReader
 from tests.support.quantized import FORMS, random_source
 
@@ -49,7 +51,7 @@ def test_each_part_writes_its_own_columns_as_it_would_alone(kernels, forms, rows
     x = kernels.new_activations(rows, INPUTS, torch.float16)
     x.copy_(torch.randn(rows, INPUTS, generator=torch.Generator().manual_seed(0)))
     out = kernels.new_activations(rows, 110, torch.float16)
-    fused = weight_reader.fused_linear(list(sizes), list(sizes.values()), INPUTS, bias=True)
+    fused = weight_reader.fused_linear([Module(*it) for it in sizes.items()], INPUTS, bias=True)
     fused.write(x, out, None)
     packed = weight_reader.destination.matrices.values()
     assert {it.encoding for it in packed} == {it.encoding for it in weights.values()}
@@ -87,5 +89,5 @@ def test_a_gate_with_no_form_in_common_with_its_partner_is_named(kernels):
     for up in (source("dense", 8), replace(reordered, order=reordered.order.flip(0))):
         with pytest.raises(StartupError, match="gate and up run as one matmul"):
             reader(kernels, {"gate": reordered, "up": up}).gated_linear(
-                ["gate", "up"], 8, INPUTS, "silu"
+                ["gate", "up"], WHOLE.split(8), INPUTS, False, "silu"
             )
