@@ -57,7 +57,8 @@ def test_each_part_writes_its_own_columns_as_it_would_alone(kernels, forms, rows
     assert {it.encoding for it in packed} == {it.encoding for it in weights.values()}
     for name, columns in zip(sizes, out.split(list(sizes.values()), dim=1), strict=True):
         alone = kernels.new_activations(rows, sizes[name], torch.float16)
-        reader(kernels, weights).linear(name, sizes[name], INPUTS, bias=True).write(x, alone, None)
+        outputs = WHOLE.split(sizes[name])
+        reader(kernels, weights).linear(name, outputs, INPUTS, bias=True).write(x, alone, None)
         assert torch.equal(columns, alone)
 
 

@@ -17,6 +17,7 @@ from tests.support.models import edit_weights
 from tests.support.reference import largest_error
 
 PROMPT = random_ids(random.Random(0), 9 * WINDOW)
+PYTHIA = "EleutherAI/pythia-160m"
 GPT2, DISTILGPT2 = "openai-community/gpt2", "distilbert/distilgpt2"
 
 
@@ -164,6 +165,14 @@ def test_a_draft_stops_guessing_where_its_learned_positions_end(workshop, models
     answer = run_one(workshop.engine(model=models["qwen3"], draft=draft, speculate=4), request)
     assert answer.bits == run_one(workshop.engine(model=models["qwen3"]), request).bits
     assert answer.sequence.guesses > 0
+
+
+def test_pythias_large_scores_survive_the_cache(workshop):
+    text = "The lighthouse keeper wrote in his log that the winter of 1854 was the worst. " * 2
+    prompt = tuple(AutoTokenizer.from_pretrained(PYTHIA)(text)["input_ids"])
+    assert (
+        largest_error(workshop.engine(model=PYTHIA, kv_cache_tokens=64), PYTHIA, prompt, 4) < 0.03
+    )
 
 
 def test_gpt2_with_distilgpt2_as_its_draft(workshop):

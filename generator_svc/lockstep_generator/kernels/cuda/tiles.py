@@ -130,4 +130,5 @@ def attention_tile(group: int, head_bytes: int, shared_memory: int) -> Attention
     # Five stages hold the queries, and up to three blocks each of keys and of values.
     if (queries + 6 * keys) * head_bytes + _RESERVED_BYTES > shared_memory:
         keys //= 2
-    return AttentionTile(queries, keys, 5)
+    fits = (queries + 6 * keys) * head_bytes + _RESERVED_BYTES <= shared_memory
+    return AttentionTile(queries, keys, 5 if fits else 1)

@@ -37,6 +37,7 @@ class AttentionConfig:
     score_scale: float | None = None  # In place of 1/√head_dim.
     scale_by_depth: bool = False  # Whether the nth layer also divides its scores by n.
     score_cap: float | None = None
+    float32: bool = False  # Whether its queries, keys and values are, in a model of any dtype.
     gated: bool = False  # Whether each head of queries is stored with a gate for its result.
     qkv_by_head: bool = False  # Whether one stored projection has each head's q, k and v in turn.
     qkv_bias: bool = False
@@ -60,7 +61,10 @@ class AttentionConfig:
 
     def cache_bytes_a_token(self, kernels: Kernels, dtype: torch.dtype, shard: Shard) -> int:
         keys = shard.split_heads(self.kv_heads, self.head_dim).own_width
-        return 2 * keys * kernels.cache_dtype(dtype).itemsize
+        return 2 * keys * kernels.cache_dtype(self.qkv_dtype(dtype)).itemsize
+
+    def qkv_dtype(self, model: torch.dtype) -> torch.dtype:
+        return torch.float32 if self.float32 else model
 
     def splits(self, size: int) -> bool:
         return heads_split(size, self.heads, self.kv_heads)
@@ -103,7 +107,8 @@ class _WholeNorm:
 
 class Attention(Mixer[AttentionState]):
     def __init__(self, config: AttentionConfig, context: BlockContext) -> None:
-        self._config, self._kernels, self._dtype = config, context.kernels, context.dtype
+        self._config, self._kernels = config, context.kernels
+        self._dtype = config.qkv_dtype(context.dtype)
         weights, hidden, shard = context.weights, context.hidden_size, context.shard
         self._queries = queries = shard.split_heads(config.heads, config.head_dim)
         self._keys = keys = shard.split_heads(config.kv_heads, config.head_dim)
@@ -118,7 +123,7 @@ class Attention(Mixer[AttentionState]):
 
         self._gates = config.gated * queries.own_width  # They lie before the queries.
         width = self._gates + queries.own_width + 2 * keys.own_width
-        self._projected = Buffer("qkv", width, context.dtype)
+        self._projected = Buffer("qkv", width, self._dtype)
         self.mixed = Buffer("attended", queries.width, context.dtype)
         norming = (buffer for norm in self._whole_norms for buffer in norm.buffers)
         self.buffers = (*self._connection.buffers, self._projected, self.mixed, *norming)

@@ -158,6 +158,7 @@ def _gpt2(c: Any) -> ModelConfig:
 def _gpt_neox(c: Any) -> ModelConfig:
     model = with_mixers(
         llama(c, partial=True),
+        float32=True,  # Pythia's scores are so large that 16-bit keys move a logprob by up to 1.
         qkv_by_head=True,
         qkv=("attention.query_key_value",),
         out="attention.dense",

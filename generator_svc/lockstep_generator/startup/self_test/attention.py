@@ -57,11 +57,14 @@ def _trial(make: Inputs, layer: AttentionConfig, values: Tensor) -> Trial:
     cap = layer.score_cap and min(layer.score_cap, _CAP)
     on_device = None if sinks is None else sinks.to(kernels.device)
     options = AttentionOptions(layer.window, scale, norms, cap, on_device)
-    dtype = kernels.cache_dtype(make.dtype)
+    dtype = kernels.cache_dtype(layer.qkv_dtype(make.dtype))
     cache = kernels.new_cache(pages_for(LENGTH), layer.kv_heads, layer.head_dim, dtype)
     for half in (cache.keys, cache.values):
         half.fill_(torch.nan)
-    qkv, rotary = make.activations(values.flatten(1)), angles.to(kernels.device)
+    qkv, rotary = (
+        make.activations(values.flatten(1), layer.qkv_dtype(make.dtype)),
+        angles.to(kernels.device),
+    )
     out = make.activations(torch.zeros(len(rows), layer.heads * layer.head_dim))
 
     def run(at: slice) -> None:

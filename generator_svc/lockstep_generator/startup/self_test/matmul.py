@@ -84,7 +84,7 @@ def batch_sizes(make: Inputs) -> tuple[int, ...]:
 
 def _layer_variants(config: ModelConfig) -> Iterator[Variant]:
     for attention in config.blocks(AttentionConfig):
-        yield Variant(attention.qkv_bias)
+        yield Variant(attention.qkv_bias, float32=attention.float32)
         yield Variant(attention.out_bias, float32=True, add=not attention.post_norm)
     for mlp in config.blocks(MlpConfig):
         yield Variant(mlp.bias, mlp.activation, mlp.gated)
