@@ -56,6 +56,24 @@ def test_quantized_experts_stay_close_and_keep_the_promise(workshop, tmp_path):
     assert [it.bits for it in run(engine, requests)] == [run_one(plain, it).bits for it in requests]
 
 
+def test_experts_that_are_stored_quantized_one_by_one(workshop, tmp_path):
+    def to_float8(weights):
+        for key in [key for key in weights if ".experts." in key]:
+            scale = weights[key].abs().max() / 448
+            weights[f"{key}_scale"] = scale
+            weights[key] = (weights[key] / scale).to(torch.float8_e4m3fn)
+
+    def decode(weights):
+        for key in [key for key in weights if key.endswith("_scale")]:
+            weights[key[:-6]] = weights[key[:-6]].float() * weights.pop(key)
+
+    model = str(edit_weights(write_family(tmp_path, "qwen2_moe"), to_float8))
+    write_config(model, "qwen2_moe", quantization_config={"quant_method": "fp8"})
+    answer = run_one(workshop.engine(model=model), REQUEST)
+    write_config(edit_weights(model, decode), "qwen2_moe")
+    assert error_of(answer, model, PROMPT) < 1e-3
+
+
 def write_mxfp4(folder, exponent=None):
     """A model in MXFP4, and beside it the floats that transformers decodes it to."""
     generator, method = torch.Generator().manual_seed(0), {"quant_method": "mxfp4"}
