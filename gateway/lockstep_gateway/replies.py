@@ -136,6 +136,7 @@ class ChatReply(Reply[ChatBody]):
         for index in range(self._body.n):
             choice = self.choice(Choice(index, "", []))
             choice |= {"delta": {"role": "assistant", **choice["delta"]}, "logprobs": None}
+            choice.pop("routed_experts", None)  # The prompt's come with each choice's first part.
             chunk = self._chunk(choice)
             if chunk.get("usage"):
                 chunk["usage"] |= _counts(len(first.prompt_ids), 0)

@@ -37,7 +37,7 @@ def test_each_choice_has_every_position_but_the_last_plain_and_streamed(http, pa
     streamed = [[], []]
     for line in http.post(path, json=body | {"stream": True}).text.splitlines():
         for part in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
-            streamed[part["index"]] += part["routed_experts"]
+            streamed[part["index"]] += part.get("routed_experts", [])
     assert streamed == plain
 
 
