@@ -48,8 +48,9 @@ def test_both_stored_forms_are_one_model(workshop, tmp_path, family, quantize):
     assert run_one(after, REQUEST).bits == run_one(before, REQUEST).bits
 
 
-def test_quantized_experts_stay_close_and_keep_the_promise(workshop, tmp_path):
-    model, requests = write_family(tmp_path, "gpt_oss"), random_requests(random.Random(0), 8)
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+def test_quantized_experts_stay_close_and_keep_the_promise(workshop, tmp_path, family):
+    model, requests = write_family(tmp_path, family), random_requests(random.Random(0), 8)
     plain = workshop.engine(model=model, quantize="int8", no_prefix_cache=True, threads=1)
     assert close_logprobs(run_one(plain, REQUEST), run_one(workshop.engine(model=model), REQUEST))
     engine = workshop.engine(model=model, quantize="int8", draft=model, speculate=3)
