@@ -6,7 +6,7 @@ from collections.abc import Callable
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.tools.brackets import Brackets
 from lockstep_tokenizer.tools.forms import CALL, CHANNEL, END, MESSAGE, NAME, RETURN, START
-from lockstep_tokenizer.tools.parser import LONGEST_HEAD, Listener
+from lockstep_tokenizer.tools.parser import LONGEST_HEAD, Listener, unfinished_marker_at
 
 _RECIPIENT = re.compile(rf"\bto=functions\.({NAME})")
 
@@ -53,8 +53,7 @@ class HarmonyParser:
             report(held[: ender.start()])
             self._held, self._report = held[ender.end() :], None
             return True
-        starts = range(max(0, len(held) - max(map(len, self._enders))), len(held) + 1)
-        end = next(at for at in starts if any(it.startswith(held[at:]) for it in self._enders))
+        end = unfinished_marker_at(held, *self._enders)
         self._held = "" if last else held[end:]
         report(held if last else held[:end])
         return False

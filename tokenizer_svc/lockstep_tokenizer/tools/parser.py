@@ -169,8 +169,7 @@ class Parser:
             report(self._take(len(held)))
             return False
         if not found:
-            starts = range(max(0, len(held) - len(marker) + 1), len(held) + 1)
-            end = next(at for at in starts if marker.startswith(held[at:]))
+            end = unfinished_marker_at(held, marker)
         report(self._take(max(len(held[:end].rstrip()), end - _LONGEST_SPACE)))
         return found
 
@@ -181,6 +180,12 @@ class Parser:
     def _go(self, state: Callable[[], bool], depth: int = 0) -> bool:
         self._state, self._brackets, self._scanned = state, Brackets(self._breakers, depth), 0
         return True
+
+
+def unfinished_marker_at(text: str, *markers: str) -> int:
+    """Where an ending of `text` that may yet become a marker starts. `len(text)` if none may."""
+    starts = range(max(0, len(text) - max(map(len, markers))), len(text) + 1)
+    return next(at for at in starts if any(marker.startswith(text[at:]) for marker in markers))
 
 
 def _read_call(text: str) -> tuple[str, str] | None:

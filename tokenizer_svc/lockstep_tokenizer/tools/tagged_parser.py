@@ -7,7 +7,7 @@ from collections.abc import Callable
 from lockstep.v1 import tokenizer_pb2 as pb
 from lockstep_tokenizer.tools.forms import Form, tag_pattern
 from lockstep_tokenizer.tools.parameters import KEY
-from lockstep_tokenizer.tools.parser import LONGEST_HEAD, Listener, Parser
+from lockstep_tokenizer.tools.parser import LONGEST_HEAD, Listener, Parser, unfinished_marker_at
 
 # Qwen's templates write these as Python does.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -65,11 +65,7 @@ class TaggedParser(Parser):
         if closer:
             text, self._held = text.removesuffix(self._padding), rest
         else:
-            starts = range(max(0, len(held) - len(ending)), len(held) + 1)
-            may_end = (ending, self._value_closer)
-            text = self._take(
-                next(at for at in starts if any(it.startswith(held[at:]) for it in may_end))
-            )
+            text = self._take(unfinished_marker_at(held, ending, self._value_closer))
         if self._value is None:
             self._listener.arguments(_quoted(text)[1 : None if closer else -1])
         else:
