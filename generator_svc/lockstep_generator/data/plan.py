@@ -19,9 +19,8 @@ class Plan(NamedTuple):
     edits: Array  # [2, any]: indexes into the slot tables' words, and their new values.
     adapted: bool = False  # Whether any row has an adapter. If none has, no LoRA kernel runs.
     routed: bool = False  # Whether the outputs' experts are wanted.
-    state_copies: tuple[
-        tuple[int, int], ...
-    ] = ()  # From place to place, in order, before the pass.
+    # From place to place, in order, before the pass.
+    state_copies: tuple[tuple[int, int], ...] = ()
 
 
 class Outputs(NamedTuple):

@@ -62,7 +62,6 @@ def device_group(meeting: Meeting, device: torch.device) -> Any:
     options._timeout = _FOREVER
     store, place = dist.PrefixStore("activations", meeting.store), meeting.place
     group = _BACKENDS.ProcessGroupNCCL(store, place.rank, place.size, options)
-    group.eager_connect_single_device(
-        device
-    )  # Now that all are here, and so that it can be aborted.
+    # Now that all are here, and so that it can be aborted.
+    group.eager_connect_single_device(device)
     return group

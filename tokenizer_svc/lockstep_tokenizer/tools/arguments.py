@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from lockstep._service.json_schema import COMBINATORS, Json, Unions, children
 
-_IN_PLACE = ("$ref", *COMBINATORS)
+IN_PLACE = ("$ref", *COMBINATORS)
 #: With one of these, a schema has its own say on which properties there may be.
 _DECIDES_NAMES = (
     *("additionalProperties", "unevaluatedProperties", "patternProperties", "propertyNames"),
@@ -17,7 +17,7 @@ _DECIDES_NAMES = (
 )
 #: The keywords under which a subschema may be all that describes a value.
 _DESCRIBING = (
-    *_IN_PLACE,
+    *IN_PLACE,
     *("properties", "patternProperties", "additionalProperties"),
     *("items", "prefixItems", "additionalItems"),
 )
@@ -35,7 +35,7 @@ def closed(parameters: Json) -> Json:
     if id(root) not in shared:
         _close(root, parts_of(root))
     for key, node in alone.items():
-        if key not in shared and node.get("properties") and not any(it in node for it in _IN_PLACE):
+        if key not in shared and node.get("properties") and not any(it in node for it in IN_PLACE):
             _close(node, [node])
     return root
 
@@ -70,7 +70,7 @@ def parts_of(root: Json) -> list[Json]:
     found, parts = {id(root)}, [root]
     for node in parts:
         for keyword, _, child in children(root, node):
-            if keyword in _IN_PLACE and id(child) not in found:
+            if keyword in IN_PLACE and id(child) not in found:
                 found.add(id(child))
                 parts.append(child)
     return parts
@@ -79,7 +79,7 @@ def parts_of(root: Json) -> list[Json]:
 def _close(node: Json, parts: list[Json]) -> None:
     declared = [it["properties"] for it in parts if isinstance(it.get("properties"), dict)]
     names = {name: True for it in declared for name in it}
-    names |= {name: True for it in parts for name in _strings(it.get("required"))}
+    names |= {name: True for it in parts for name in strings_in(it.get("required"))}
     if declared and not any(_invites_more(it, len(names)) for it in parts):
         own = node.get("properties", {})
         if isinstance(own, dict):
@@ -94,5 +94,5 @@ def _invites_more(node: Json, declared: int) -> bool:
     return elsewhere or wants_more or any(it in node for it in _DECIDES_NAMES)
 
 
-def _strings(value: object) -> Iterable[str]:
+def strings_in(value: object) -> Iterable[str]:
     return [it for it in value if isinstance(it, str)] if isinstance(value, list) else ()

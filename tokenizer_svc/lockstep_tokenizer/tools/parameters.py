@@ -4,12 +4,11 @@ import json
 import re
 from typing import Any, NamedTuple
 
-from lockstep._service.json_schema import COMBINATORS, Json, children
-from lockstep_tokenizer.tools.arguments import parts_of
+from lockstep._service.json_schema import Json, children
+from lockstep_tokenizer.tools.arguments import IN_PLACE, parts_of, strings_in
 
 KEY = r"[^<>\n\ud800-\udfff]{1,128}"  # What can stand between a key's tags.
 _DEFINITIONS = ("$defs", "definitions")
-_IN_PLACE = {"$ref", *COMBINATORS}
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$schema", "$comment"}
 _OF_A_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
 _OF_A_TEXT = {"type", "enum", "const", "minLength", "maxLength"}
@@ -57,10 +56,7 @@ class Parameters:
                 declared.update(
                     {name: it for name, it in properties.items() if name not in declared}
                 )
-        listed = root.get("required")
-        required = (
-            {it: True for it in listed if isinstance(it, str)} if isinstance(listed, list) else {}
-        )
+        required = dict.fromkeys(strings_in(root.get("required")))
         declared.update({name: True for name in required if declared and name not in declared})
         self.all = [
             self._parameter(name, name in required, schema if isinstance(schema, dict) else {})
@@ -108,7 +104,7 @@ class Parameters:
             self._branches[id(node)] = _ANYTHING
             choices: dict[object, list[Branch]] = {}  # One of each must hold.
             for keyword, _, child in children(self._root, node):
-                if keyword in _IN_PLACE:
+                if keyword in IN_PLACE:
                     choice = keyword if keyword in ("anyOf", "oneOf") else id(child)
                     choices.setdefault(choice, []).extend(self._alternatives(child, depth + 1))
             branches = [_own(node)]
@@ -133,5 +129,5 @@ def _own(node: Json) -> Branch:
         names = stated if isinstance(stated, list) else [stated]
         types = {it if it in ("string", "null") else "" for it in names}
     keywords = {key: node[key] for key in _OF_A_TEXT if key in node}
-    unenforced = min(node.keys() - _OF_A_TEXT - _IN_PLACE - _ANNOTATIONS, default=None)
+    unenforced = min(node.keys() - _OF_A_TEXT - {*IN_PLACE} - _ANNOTATIONS, default=None)
     return Branch(None if types is None else frozenset(types), keywords, unenforced)

@@ -88,6 +88,10 @@ def parts_of(operands: Operands) -> int:
     return max(1, min(-(-ENOUGH_PROGRAMS // (outputs // 64)), inputs // _SHALLOWEST_PART))
 
 
+def _stage_bytes(tile: Tile, operands: Operands) -> int:
+    return tile.outputs * operands.weight_bytes + tile.rows * operands.step * operands.itemsize
+
+
 def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool = False) -> Tile:
     tiles = _IN_ONE_PART if parts_of(operands) == 1 else _IN_PARTS
     if operands.itemsize == 4 and rows > _MOST_FLOAT32_ROWS:
@@ -99,8 +103,7 @@ def choose_tile(operands: Operands, rows: int, shared_memory: int, hopper: bool 
     if operands.quantized and not hopper:
         # There the warps divide a wide tile by rows, so each widens every weight, and spills.
         tile = tile._replace(rows=min(tile.rows, tile.outputs))
-    stage_bytes = tile.outputs * operands.weight_bytes
-    stage_bytes += tile.rows * operands.step * operands.itemsize
+    stage_bytes = _stage_bytes(tile, operands)
     # Quantized weights take more stages, to have as many bytes in flight.
     wanted = tile.stages * (tile.outputs + tile.rows) * _STEP_BYTES // stage_bytes
     stages = min(wanted, _MOST_STAGES, shared_memory // stage_bytes)
@@ -119,8 +122,7 @@ def expert_tile(operands: Operands, rows: int, shared_memory: int) -> Tile:
     """For a batch of so many rows. The experts keep the chip busy, so a sum is in one part."""
     most = _MOST_FLOAT32_ROWS if operands.itemsize == 4 else 64
     tile = _IN_ONE_PART[16 if rows <= 64 else most]
-    stage_bytes = tile.outputs * operands.weight_bytes
-    stage_bytes += tile.rows * operands.step * operands.itemsize
+    stage_bytes = _stage_bytes(tile, operands)
     return tile._replace(stages=min(tile.stages, shared_memory // stage_bytes))
 
 

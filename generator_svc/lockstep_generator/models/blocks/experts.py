@@ -29,7 +29,7 @@ class ExpertsConfig:
     shared_gate: str | None = None
 
     def splits(self, size: int) -> bool:
-        return size <= self.intermediate_size and (not self.shared or self.shared.splits(size))
+        return size <= self.intermediate_size
 
     def lora_parameters_a_rank(self, hidden_size: int) -> int:
         """Only the shared expert takes adapters."""
