@@ -99,22 +99,26 @@ def test_the_end_of_an_echoed_prompt_is_kept_while_the_first_token_is_held(
 
 @pytest.mark.parametrize("turns", range(3))
 @pytest.mark.parametrize("name", ["Encode", "Generate", "Detokenize"])
-def test_a_call_cut_off_as_it_starts_is_tried_again(client, generator, monkeypatch, name, turns):
+def test_a_call_cut_off_as_it_starts_is_tried_again(
+    stack, client, generator, monkeypatch, name, turns
+):
     """As when its replica is found dead just then, some turns of the event loop later."""
     start, cut = Replica.start, []
 
-    def cancel_after(call, turns):
+    def cancel_after(call, turns, thaw):
         if turns:
-            asyncio.get_running_loop().call_soon(cancel_after, call, turns - 1)
+            asyncio.get_running_loop().call_soon(cancel_after, call, turns - 1, thaw)
         else:
             cancel_call(call)
+            thaw()
 
     def start_and_cut(replica, method, *request, **options):
-        call = start(replica, method, *request, **options)
-        if method is getattr(replica.stub, name, None) and not cut:
-            cut.append(call)
-            cancel_after(call, turns)
-        return call
+        if cut or method is not getattr(replica.stub, name, None):
+            return start(replica, method, *request, **options)
+        thaw = stack.freeze()  # Else the answer may come before the cut.
+        cut.append(start(replica, method, *request, **options))
+        cancel_after(cut[0], turns, thaw)
+        return cut[0]
 
     monkeypatch.setattr(Replica, "start", start_and_cut)
     generator.says = byte_ids("a")

@@ -1,6 +1,7 @@
 """The real tokenizer service and a scripted generator on loopback, in a background thread."""
 
 import dataclasses
+import threading
 from contextlib import ExitStack, contextmanager
 
 from anyio.from_thread import start_blocking_portal
@@ -48,6 +49,18 @@ class ScriptedStack:
     def stop(self, name):
         """It keeps its port for the next start."""
         self._servers[name].close()
+
+    def freeze(self):
+        """No service answers until the function that this returns is called."""
+        frozen, thawed = threading.Event(), threading.Event()
+
+        def block_the_loop():
+            frozen.set()
+            thawed.wait()
+
+        self.portal.start_task_soon(block_the_loop)
+        frozen.wait()
+        return thawed.set
 
     def _start(self, name, service_name, service):
         port = self._ports[name]
