@@ -124,7 +124,8 @@ class Soak:
         print(f"sent {self.sent}: {dict(self.outcomes)}", flush=True)
         await asyncio.sleep(SETTLE_SECONDS)
         for service, process in self.spared.items():
-            self.megabytes[service].append(process.memory_info().rss / 1e6)
+            memory = process.memory_info()  # The system takes libraries' pages back as it likes.
+            self.megabytes[service].append((memory.rss - memory.shared) / 1e6)
 
     async def _send(self, end):
         async with connect(self.stack) as http:
@@ -202,7 +203,7 @@ class Soak:
         print(f"{self.sent} requests in {seconds:.0f} s: {dict(self.outcomes)}")
         print(f"signals: {dict(sorted(self.signals.items()))}\nsequences resumed: {resumes}")
         for service, sizes in self.megabytes.items():
-            print(f"{service}, MB after each quarter:", *(f"{size:.0f}" for size in sizes))
+            print(f"{service}, private MB after each quarter:", *(f"{size:.0f}" for size in sizes))
             if sizes[-1] > sizes[len(sizes) // 2 - 1] * (1 + MOST_GROWTH):
                 self.problems.append(f"the {service}'s memory grew")
 

@@ -22,7 +22,7 @@ from lockstep.settings import Settings
 from lockstep_gateway.dialects.body import DialectBody
 from lockstep_gateway.dialects.fields import refuse
 from lockstep_gateway.errors import BodyTooLargeError
-from lockstep_gateway.large_json import LargeDecoder, ListLimits
+from lockstep_gateway.large_json import ListLimits, parse_large
 from lockstep_gateway.schemas import CompletionBody, DetokenizeBody
 from lockstep_gateway.unsupported import refuse_unsupported
 
@@ -131,7 +131,7 @@ def _parse(raw: RawBody, settings: Settings, limits: ListLimits) -> dict[str, An
     too_deep = over_limit("The body's JSON is nested too deeply", "max_json_depth", max_depth)
     loads: Callable[[str | bytes], object] = json.loads
     if counted := raw.is_large or len(data) > settings.max_json_values:
-        loads = partial(json.loads, cls=LargeDecoder, settings=settings, limits=limits)
+        loads = partial(parse_large, settings=settings, limits=limits)
     try:
         document = _decoded(raw, loads)
     except UnicodeDecodeError as error:

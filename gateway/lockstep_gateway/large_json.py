@@ -31,8 +31,19 @@ class ListLimits:
     """The most ids in one list of that field."""
 
 
-class LargeDecoder(json.JSONDecoder):
-    """Gives what `json.loads` gives. Python walks objects and arrays; C reads all else."""
+def parse_large(data: str | bytes, settings: Settings, limits: ListLimits) -> object:
+    """Gives what `json.loads` gives. A body that may have too many values is counted first.
+
+    Python does not give back all the memory of many small objects, once others lie among them.
+    """
+    marks: Any = b",[{" if isinstance(data, bytes) else ",[{"
+    if sum(map(data.count, marks)) >= settings.max_json_values:  # One precedes each inner value.
+        json.loads(data, cls=_Counter, settings=settings, limits=limits)
+    return json.loads(data, cls=_Decoder, settings=settings, limits=limits)
+
+
+class _Decoder(json.JSONDecoder):
+    """Python walks objects and arrays; C reads all else."""
 
     def __init__(self, *, settings: Settings, limits: ListLimits) -> None:
         super().__init__()
@@ -84,10 +95,13 @@ class LargeDecoder(json.JSONDecoder):
         if self._field != self._limits.ids or not (numbers := _NUMBERS.match(text, start)):
             return None
         end = numbers.end() - 1
-        ids: list[Any] = []
         if self._limits.max_model_len is not None:
             length = text.count(",", start, end) + 1
             check_prompt_length(length, self._limits.max_model_len, self._field)
+        return self._numbers(text, start, end), end + 1
+
+    def _numbers(self, text: str, start: int, end: int) -> list[Any]:
+        ids: list[Any] = []
         while start <= end:
             cut = text.find(",", start + _SLICE_LENGTH, end)
             cut = end if cut < 0 else cut
@@ -99,8 +113,18 @@ class LargeDecoder(json.JSONDecoder):
                 raise json.JSONDecodeError("Expecting value", text, cut)
             ids += some
             start = cut + 1
-        return ids, end + 1
+        return ids
 
     def _refusal(self, found: str, setting: str) -> InvalidRequestError:
         words = over_limit(found, setting, getattr(self._settings, setting))
         return InvalidRequestError(words, self._field and self._field[:100])
+
+
+class _Counter(_Decoder):
+    """Meets the same limits, and keeps no value."""
+
+    def _value(self, text: str, start: int) -> tuple[None, int]:
+        return None, super()._value(text, start)[1]
+
+    def _numbers(self, text: str, start: int, end: int) -> list[Any]:
+        return []

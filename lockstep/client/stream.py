@@ -24,7 +24,7 @@ _OPENING_AT_ONCE = 16
 _PARTS_AT_ONCE = 4
 # These bound what waits for the reader: parts, and prompt logprobs in parts that are being made.
 _UNREAD_PARTS = 32
-_UNREAD_PROMPT_LOGPROBS = 2**18
+_UNREAD_PROMPT_LOGPROBS = 2**15
 
 
 class AsyncStream:

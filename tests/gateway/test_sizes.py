@@ -2,15 +2,18 @@
 
 import json
 import random
+import sys
 import threading
+import tracemalloc
 
 import pytest
 
 from lockstep.client._requests import checks
+from lockstep.errors import InvalidRequestError
 from lockstep.settings import Settings
 from lockstep_gateway import body as body_module
 from lockstep_gateway import large_json, logprobs, writing
-from lockstep_gateway.large_json import LargeDecoder, ListLimits
+from lockstep_gateway.large_json import ListLimits, parse_large
 from lockstep_tokenizer import encoder
 from lockstep_tokenizer.workers import Job
 from tests.support.replies import essence, joined
@@ -146,9 +149,9 @@ def test_the_parser_for_large_bodies_agrees_with_the_standard_one(monkeypatch):
     monkeypatch.setattr(large_json, "_SLICE_LENGTH", 3)
     limits, rng = ListLimits({"a": "max_tools"}, "prompt", 100), random.Random(0)
 
-    def outcome(text, **options):
+    def outcome(parse, text, *options):
         try:
-            return repr(json.loads(text, **options))
+            return repr(parse(text, *options))
         except json.JSONDecodeError:
             return None
 
@@ -158,7 +161,25 @@ def test_the_parser_for_large_bodies_agrees_with_the_standard_one(monkeypatch):
         if rng.random() < 0.6:
             at = rng.randrange(len(text))
             text = text[:at] + rng.choice(["", ",", " ", "]", "0", "-", '"']) + text[at + 1 :]
-        assert outcome(text, cls=LargeDecoder, settings=Settings(), limits=limits) == outcome(text)
+        assert outcome(parse_large, text, Settings(), limits) == outcome(json.loads, text)
+        # Commas in a string are no values, but only a count can tell.
+        text, few = (
+            text.replace("{", '{"c": "' + "," * 1000 + '",', 1),
+            Settings(max_json_values=999),
+        )
+        assert outcome(parse_large, text, few, limits) == outcome(json.loads, text)
+
+
+def test_too_many_values_are_refused_before_any_is_kept():
+    data = json.dumps({"x": [{}] * 50_001}).encode()
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidRequestError, match="at least 50001 values"):
+            parse_large(data, Settings(max_json_values=50_000), ListLimits())
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 50_000 * sys.getsizeof({}) / 3
 
 
 def test_a_large_body_is_held_to_the_same_depth(gateway):
