@@ -14,6 +14,7 @@ from lockstep_generator.execution.failures import report
 from lockstep_generator.kernels import free_host_memory
 from lockstep_generator.models.adapters.peft import adapter_from_tensors, read_adapter
 from lockstep_generator.models.formats.copies import TensorCopies
+from lockstep_generator.models.formats.update_memory import UpdateMemory
 from lockstep_generator.server.served import Served, source
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup import reloading
@@ -32,6 +33,7 @@ class Generator:
     served: Served
     models: Models
     settings: Settings
+    memory: UpdateMemory
 
 
 class Change(ABC):
@@ -50,7 +52,7 @@ class Change(ABC):
     def close(self) -> None:
         """Free its memory now. After an error, a traceback would keep it until a collection."""
         if self.copies:
-            self.copies.tensors.clear()
+            self.copies.clear()
 
 
 def begin(message: pb.Change, generator: Generator) -> Change:
@@ -72,7 +74,9 @@ def is_streamed(message: pb.Change) -> bool:
 class _ReplaceWeights(Change):
     def __init__(self, message: pb.ReplaceWeights, generator: Generator) -> None:
         self._generator, self._folder = generator, message.folder
-        self._update = reloading.WeightsUpdate(generator.models, generator.settings)
+        self._update = reloading.WeightsUpdate(
+            generator.models, generator.settings, generator.memory
+        )
         if not self._folder:
             self.copies = self._update.expect_tensors()
 

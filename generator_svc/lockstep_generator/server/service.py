@@ -31,6 +31,7 @@ from lockstep_generator.server.tracing import TraceService
 from lockstep_generator.server.weights_service import WeightsService
 from lockstep_generator.server.worker import Worker
 from lockstep_generator.startup.loading import Models
+from lockstep_generator.startup.reloading import update_memory
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +50,10 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
         self._turn, self._turn_quotas = asyncio.Lock(), Quotas(1)
         self._served = Served(worker.engine, models, settings)
         self._hold = Hold(worker, settings.max_waiting)
-        self._weights = WeightsService(
-            Generator(worker, self._served, models, settings), self._hold
+        generator = Generator(
+            worker, self._served, models, settings, update_memory(models, settings)
         )
+        self._weights = WeightsService(generator, self._hold)
 
     def register(self, server: grpc.aio.Server) -> None:
         generator_pb2_grpc.add_GeneratorServiceServicer_to_server(self, server)
@@ -61,7 +63,7 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
     async def watch(self, gate: Gate) -> None:
         """While the engine is stuck, send its callers elsewhere and take no others.
 
-        A drain also sends away those that a pause holds.
+        A drain also sends away those that a pause holds. Meanwhile it prepares for updates.
         """
         worker, limit = self._worker, self._settings.max_step_seconds
 
@@ -75,7 +77,7 @@ class GeneratorService(generator_pb2_grpc.GeneratorServiceServicer):
             self._hold.drain()
 
         stalls = watch_for_stalls("engine", gate, limit, worker.is_stuck, fail_calls)
-        await asyncio.gather(stalls, follow_drain())
+        await asyncio.gather(stalls, follow_drain(), self._weights.warm_memory())
 
     async def GetInfo(
         self, request: pb.GeneratorServiceGetInfoRequest, context: Any

@@ -36,6 +36,13 @@ class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
         state.MergeFrom(self._generator.served.state)
         return state
 
+    async def warm_memory(self) -> None:
+        """A little at a time, so that an update which comes meanwhile need not wait for it."""
+        memory = self._generator.memory
+        while not memory.is_warm:
+            async with self._turn:
+                await _to_its_end(asyncio.to_thread(memory.warm_some))
+
     async def Update(self, requests: Any, context: Any) -> None:  # type: ignore[override]
         async with self._answering(context), self._turn:
             await context.write(pb.UpdateResponse(turn=self.state()))

@@ -50,6 +50,7 @@ class Origin:
     digest: str = ""
     folder: Path | None = None  # None for a GGUF file.
     parameters: int = 0
+    stored_bytes: int = 0  # Before --quantize.
     scheme: str | None = None  # How the files are quantized, if they are.
     unread: frozenset[str] = frozenset()  # The tensors in them that the model does not use.
 
@@ -178,7 +179,7 @@ def load_models(
     vocabulary = target.vocabulary_hash, target.tokenizer_json()
     origin = Origin(weights.digest)
     if isinstance(stored, SafetensorsCheckpoint):
-        form = stored.parameters, stored.quantization, stored.unread
+        form = stored.parameters, stored.weight_bytes, stored.quantization, stored.unread
         origin = Origin(weights.digest, target.path.resolve(), *form)
     return Models(
         decoder,

@@ -19,6 +19,7 @@ from lockstep_generator.models.formats.named import NamedCheckpoint
 from lockstep_generator.models.formats.safetensors import weight_paths
 from lockstep_generator.models.formats.schemes import read_scheme
 from lockstep_generator.models.formats.schemes.base import Scheme
+from lockstep_generator.models.formats.update_memory import UpdateMemory
 from lockstep_generator.ranks.checkpoint import reload_all_ranks
 from lockstep_generator.startup.loading import Models, fingerprint, quantized_as_told
 
@@ -35,10 +36,16 @@ class NewWeights(NamedTuple):
     folder: Path | None
 
 
+def update_memory(models: Models, settings: Settings) -> UpdateMemory:
+    """Room for a copy of the weights, if they may be updated and the host can spare it."""
+    size = models.origin.stored_bytes
+    return UpdateMemory(size if settings.allow_updates and 2 * size < free_host_memory() else 0)
+
+
 class WeightsUpdate:
     """Refuses with StartupError. Only `write` touches the model, and needs the engine's thread."""
 
-    def __init__(self, models: Models, settings: Settings) -> None:
+    def __init__(self, models: Models, settings: Settings, memory: UpdateMemory) -> None:
         self._models, self._settings = models, settings
         origin = models.origin
         if origin.folder is None:
@@ -46,7 +53,7 @@ class WeightsUpdate:
         # Quantized matrices are unpacked, to a byte for each weight, beside the copy.
         unpacked = origin.parameters if origin.scheme or settings.quantize else 0
         dtype = None if origin.scheme else models.target.dtype
-        self._copies = TensorCopies(free_host_memory() - unpacked, dtype)
+        self._copies = TensorCopies(free_host_memory() - unpacked, dtype, memory)
         self._checked: CheckedCheckpoint | None = None
 
     def expect_tensors(self) -> TensorCopies:
@@ -80,7 +87,7 @@ class WeightsUpdate:
         reload_all_ranks(self._models.target, self._checked)
 
     def close(self) -> None:
-        self._copies.tensors.clear()
+        self._copies.clear()
         if self._checked is not None:
             self._checked.clear()
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
-from lockstep_generator.models.formats import copies
+from lockstep_generator.models.formats.update_memory import UpdateMemory
 from tests.generator.updates.caller import refusal, tensors_of
 from tests.support.families import write_family
 from tests.support.models import edit_weights, write_model
@@ -121,13 +121,13 @@ async def test_a_link_is_recorded_as_the_folder_that_it_names(serve, trained, tm
 
 
 async def test_an_update_frees_its_copy_without_a_collection(serve, trained, monkeypatch):
-    allocated, allocate = [], copies._allocate
+    allocated, allocate = [], UpdateMemory.allocate
 
     def watched(*args):
         allocated.append(weakref.ref(tensor := allocate(*args)))
         return tensor
 
-    monkeypatch.setattr(copies, "_allocate", watched)
+    monkeypatch.setattr(UpdateMemory, "allocate", watched)
     async with serve() as caller:
         gc.disable()
         try:

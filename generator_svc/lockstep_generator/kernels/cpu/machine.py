@@ -31,9 +31,10 @@ def free_memory(root: Path = _ROOT) -> int:
     free: int = psutil.virtual_memory().available
     for group in _cgroups("memory", root):
         stat = dict(re.findall(r"(\w+) (\d+)", _read(group / "memory.stat")))
-        # Not the page cache, which the kernel gives back. Version 1 names the sums total_*.
-        held = ("total_rss", "total_shmem") if "total_rss" in stat else ("anon", "shmem")
-        used = sum(int(stat.get(name, 0)) for name in held)
+        # Not the page cache or pages marked free, which the kernel takes back. Version 1 names
+        # the sums total_*.
+        held = "active_anon", "inactive_anon", "unevictable"
+        used = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in held)
         limits = _read(group / "memory.max", group / "memory.high", group / "memory.limit_in_bytes")
         # This one also covers the ancestors that a container cannot see.
         for limit in (*limits.split(), stat.get("hierarchical_memory_limit", "max")):

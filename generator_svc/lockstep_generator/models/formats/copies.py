@@ -3,9 +3,7 @@
 Files are read and never mapped: a mapped file that a trainer saves over would kill the process.
 """
 
-import contextlib
 import math
-import mmap
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,8 +16,8 @@ from lockstep._service.startup import StartupError
 from lockstep_generator.models.formats.named import DTYPES
 from lockstep_generator.models.formats.safetensors import opened
 from lockstep_generator.models.formats.schemes.base import FLOATS
+from lockstep_generator.models.formats.update_memory import UpdateMemory
 
-_HUGE_PAGE = 2**21
 _CHUNK_BYTES = 2**20
 _READERS = 4
 # The wrappers of torch.compile, DDP, FSDP and activation checkpointing put these into names.
@@ -74,9 +72,16 @@ class IncomingTensor:
 class TensorCopies:
     """With `dtype`, matrices are rounded to it as they arrive, as they would be at start."""
 
-    def __init__(self, free_bytes: int, dtype: torch.dtype | None = None) -> None:
+    def __init__(
+        self, free_bytes: int, dtype: torch.dtype | None = None, memory: UpdateMemory | None = None
+    ) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._free_bytes, self._dtype = free_bytes, dtype
+        self._memory = memory or UpdateMemory()
+
+    def clear(self) -> None:
+        self.tensors.clear()
+        self._memory.release()
 
     def expect(self, name: str, dtype: str, shape: tuple[int, ...]) -> IncomingTensor:
         """`dtype` is as safetensors writes it."""
@@ -94,7 +99,7 @@ class TensorCopies:
                 f"The host has too little free memory for a copy of the update: it ran out at "
                 f"{key}, of shape {list(shape)}."
             )
-        self.tensors[key] = _allocate(shape, held)
+        self.tensors[key] = self._memory.allocate(shape, held)
         return IncomingTensor(key, sent, self.tensors[key])
 
     def read_files(self, paths: Sequence[Path]) -> None:
@@ -129,15 +134,3 @@ def _version(path: Path) -> tuple[int, ...] | None:
     except OSError:
         return None
     return found.st_ino, found.st_size, found.st_mtime_ns
-
-
-def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """A large tensor gets its own mapping, which fills faster and goes back to the system whole."""
-    size = math.prod(shape) * dtype.itemsize
-    if size < _HUGE_PAGE // 8:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    if hasattr(mmap, "MADV_HUGEPAGE"):
-        with contextlib.suppress(OSError):  # A kernel may be built without them.
-            region.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(region, dtype=dtype).view(shape)

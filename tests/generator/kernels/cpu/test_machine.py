@@ -32,13 +32,17 @@ MACHINES = {
     "v2, no limit": (
         "0::/a\n",
         v2_mount(),
-        {"a/cpu.max": "max 100000", "a/memory.max": "max", "a/memory.stat": "anon 5"},
+        {"a/cpu.max": "max 100000", "a/memory.max": "max", "a/memory.stat": "active_anon 5"},
         (HOST_CORES, HOST_MEMORY),
     ),
     "v2, a container": (
         "0::/\n",
         v2_mount(),
-        {"cpu.max": "50000 100000", "memory.max": "5000", "memory.stat": "anon 1200\nfile 3000"},
+        {
+            "cpu.max": "50000 100000",
+            "memory.max": "5000",
+            "memory.stat": "anon 2000\nactive_anon 1200\ninactive_file 3000",
+        },
         (1, 3800),
     ),
     "v2, Slurm's job above its task": (
@@ -48,9 +52,9 @@ MACHINES = {
             "slurm/cpu.max": "3200000 100000",
             "slurm/job_7/cpu.max": "250000 100000",
             "slurm/job_7/memory.max": "9000",
-            "slurm/job_7/memory.stat": "anon 4000\nshmem 500",
+            "slurm/job_7/memory.stat": "inactive_anon 4000\nunevictable 500",
             "slurm/job_7/step_0/memory.max": "8000",
-            "slurm/job_7/step_0/memory.stat": "anon 1000",
+            "slurm/job_7/step_0/memory.stat": "active_anon 1000",
             "slurm/job_7/step_0/task_0/memory.max": "max",
             "slurm/job_8/memory.max": "1",
         },
@@ -74,7 +78,7 @@ MACHINES = {
     "v2, over its limit": (
         "0::/\n",
         v2_mount(),
-        {"memory.high": "100", "memory.stat": "anon 200"},
+        {"memory.high": "100", "memory.stat": "active_anon 200"},
         (HOST_CORES, 0),
     ),
     "v1, no limit": (
@@ -94,7 +98,7 @@ MACHINES = {
             "cpu,cpuacct/cpu.cfs_quota_us": "400000",
             "cpu,cpuacct/cpu.cfs_period_us": "100000",
             "memory/memory.limit_in_bytes": "5000",
-            "memory/memory.stat": "rss 100\nshmem 7\ntotal_cache 900\ntotal_rss 1200",
+            "memory/memory.stat": "active_anon 100\ntotal_cache 900\ntotal_active_anon 1200",
         },
         (4, 3800),
     ),
@@ -103,7 +107,7 @@ MACHINES = {
         v1_mounts("/kubepods/pod/abc"),
         {
             "memory/memory.limit_in_bytes": V1_UNLIMITED,
-            "memory/memory.stat": "hierarchical_memory_limit 5000\ntotal_rss 1000",
+            "memory/memory.stat": "hierarchical_memory_limit 5000\ntotal_inactive_anon 1000",
         },
         (HOST_CORES, 4000),
     ),
