@@ -10,7 +10,7 @@ import pytest
 from lockstep import Client
 from lockstep.client._replicas import discovery
 from lockstep.client._replicas.routing import Prefix, Router
-from lockstep.errors import OverloadedError
+from lockstep.errors import OverloadedError, UnavailableError
 from lockstep.v1 import generator_pb2 as pb
 from tests.support.scripted import ScriptedGenerator
 from tests.support.waiting import wait_until
@@ -108,6 +108,24 @@ def test_a_name_stands_for_all_its_addresses_as_they_change(stack, generator, mo
             generator.resume()  # A replica that has left the name still finishes its streams.
             assert sum(len(part.tokens) for part in stream) == 3
     assert (len(generator.requests), len(other.requests)) == (1, 1)
+
+
+def test_a_lookup_that_breaks_fails_requests_until_it_works(stack, generator, monkeypatch):
+    def broken(*query, **more):
+        raise RuntimeError("can't start new thread")
+
+    def working(name, *rest, **more):
+        return real("127.0.0.1", *rest, **more)
+
+    real, port = socket.getaddrinfo, stack.addresses["generator"].rpartition(":")[2]
+    monkeypatch.setattr(socket, "getaddrinfo", broken)
+    monkeypatch.setattr("lockstep.client._replicas.pool._RESOLVE_SECONDS", 0.05)
+    with Client(stack.addresses["tokenizer"], f"generators.test:{port}") as client:
+        with pytest.raises(UnavailableError, match="has no address"):
+            client.generate("Hi")
+        monkeypatch.setattr(socket, "getaddrinfo", working)
+        wait_until(lambda: serving(client))
+        assert client.generate("Hi", max_tokens=1).usage.completion_tokens == 1
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1:1", "[::1]:1", "localhost:1"])

@@ -1,5 +1,9 @@
 """The fields that shorten a prompt, score it at a temperature, or predict its answer."""
 
+import pytest
+
+from lockstep import Client
+from lockstep.errors import InvalidRequestError
 from tests.support.scripted_gateway import CHAT, COMPLETIONS, HI, error_of
 from tests.support.scripted_stack import byte_ids
 
@@ -24,3 +28,12 @@ def test_a_large_body_of_ids_past_the_context_may_be_truncated(gateway, generato
 def test_the_scoring_temperature_reaches_the_generator(gateway, generator):
     gateway.choice(prompt="Hi", max_tokens=0, prompt_logprobs=0, prompt_logprobs_temperature=0.7)
     assert generator.requests[0].prompt_logprobs_temperature == 0.7
+
+
+def test_a_generator_that_would_ignore_the_scoring_temperature_is_not_asked(stack, generator):
+    generator.weights = None
+    with Client(**stack.addresses) as client:
+        client.score("Hi", "!", prompt_logprobs_temperature=1)
+        with pytest.raises(InvalidRequestError, match="release that has no prompt_logprobs_temp"):
+            client.score("Hi", "!", prompt_logprobs_temperature=0.7)
+    assert len(generator.requests) == 1

@@ -54,6 +54,7 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
         self.failure = None  # Ends a sequence that resumes.
         self.breaks_after = None  # Messages in each call, before it ends with `breakage`.
         self.breakage = UnavailableError("Gone.")
+        self.weights = {}  # None for a release from before updates.
         self.load = pb.Load()
         self.totals = pb.Totals()
         self.requests = []
@@ -88,6 +89,7 @@ class ScriptedGenerator(rpc.GeneratorServiceServicer):
             backend="script",
             load=self.load,
             totals=self.totals,
+            weights=self.weights,
             adapters=[{"name": name, "fingerprint": it} for name, it in self.adapters.items()],
         )
 

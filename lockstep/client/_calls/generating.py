@@ -14,7 +14,7 @@ from lockstep.client._replicas.failover import Failover
 from lockstep.client._replicas.pool import Pool
 from lockstep.client._replicas.replica import CLOSED, Generator
 from lockstep.client._replicas.routing import Prefix
-from lockstep.errors import ACCEPTED_HEADER, LockstepError, UnavailableError
+from lockstep.errors import ACCEPTED_HEADER, InvalidRequestError, LockstepError, UnavailableError
 from lockstep.v1 import generator_pb2
 
 # Tokens held for a caller who is not taking them. Beyond these, gRPC's flow control takes over.
@@ -105,6 +105,7 @@ class Generating:
     async def _read_from(self, generator: Generator) -> None:
         if self._finished:  # Only the status was lost.
             return
+        _check_understood(self._request, generator)
         resume = self._request.resume
         resume.output_ids[:], resume.prompt_rows = self.output_ids, self._prompt_rows
         timeout = None if self._deadline is None else self._deadline - time.monotonic()
@@ -156,3 +157,11 @@ class Generating:
         self._failure = error
         self._answered.set()
         self._enough.set()
+
+
+def _check_understood(request: generator_pb2.GenerateRequest, generator: Generator) -> None:
+    """A generator skips a field that it does not know. This one came together with `weights`."""
+    name = "prompt_logprobs_temperature"
+    is_used = request.HasField("prompt_logprobs_temperature") and getattr(request, name) != 1
+    if is_used and not generator.info.HasField("weights"):
+        raise InvalidRequestError(f"The generator is of a release that has no {name}.", name)

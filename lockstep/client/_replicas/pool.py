@@ -1,6 +1,7 @@
 """All the replicas of one service, kept up to date in the background."""
 
 import asyncio
+import logging
 from collections.abc import Container, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -11,6 +12,8 @@ from lockstep.client._replicas.replica import CLOSED, Replica
 from lockstep.client._replicas.routing import Prefix, Router
 from lockstep.errors import LockstepError, MismatchError, UnavailableError
 from lockstep.settings import Settings
+
+logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=Replica[Any])
 
@@ -109,8 +112,13 @@ class Pool(Generic[R]):
 
     async def _follow(self, name: str) -> None:
         while True:
+            try:
+                addresses = await discovery.resolve(name)
+            except Exception:  # Such as a lack of threads. Callers must not wait forever.
+                logger.exception("%.200r cannot be looked up", name)
+                addresses = []
             # While a name does not resolve, its last replicas stay: DNS may be what has failed.
-            if addresses := await discovery.resolve(name):
+            if addresses:
                 for replica in list(self.replicas.values()):
                     if replica.name == name and replica.address not in addresses:
                         self._unlisted.add(self.replicas.pop(replica.address))
