@@ -143,7 +143,8 @@ def load_models(
         # A model that drafts for itself shares the target's weights, so it never guesses wrong.
         if not draft.path.samefile(target.path):
             draft_weights = _draft_weights(draft, settings, kernels)
-            draft_weights.is_hashed = False
+            # Ranks whose drafts differ would put different guesses into one pass of the target.
+            draft_weights.is_hashed = weights.is_hashed and shard.local_size < shard.size
             weight_bytes += draft_weights.weight_bytes // draft_shard.size
         sizes = sizes.with_draft(
             cache_sizes(kernels, draft.config, draft_weights.dtype, draft_shard)
@@ -175,7 +176,8 @@ def load_models(
         lora.limits,
         added,
     )
-    _check_ranks_agree(shard, named if weights.is_hashed else None, (alike, draft and draft.config))
+    hashes = (named, draft and draft_weights.digest) if weights.is_hashed else None
+    _check_ranks_agree(shard, hashes, (alike, draft and draft.config))
     vocabulary = target.vocabulary_hash, target.tokenizer_json()
     origin = Origin(weights.digest)
     if isinstance(stored, SafetensorsCheckpoint):
@@ -194,13 +196,13 @@ def load_models(
     )
 
 
-def _check_ranks_agree(shard: Shard, fingerprint: str | None, sizes: object) -> None:
+def _check_ranks_agree(shard: Shard, hashes: object, sizes: object) -> None:
     """Other machines have files and flags of their own."""
-    everyones = shard.from_each((fingerprint, sizes))
-    for rank, (its_fingerprint, its_sizes) in enumerate(everyones):
-        if its_fingerprint not in (None, everyones[0][0]):
+    everyones = shard.from_each((hashes, sizes))
+    for rank, (its_hashes, its_sizes) in enumerate(everyones):
+        if its_hashes not in (None, everyones[0][0]):
             raise StartupError(
-                f"Rank {rank} has another model than rank 0, or another kind of device."
+                f"Rank {rank} has another model or draft than rank 0, or another kind of device."
             )
         if its_sizes != everyones[0][1]:
             raise StartupError(f"Rank {rank} has other limits, adapters or draft than rank 0.")
@@ -225,6 +227,7 @@ def quantized_as_told(
 def _draft_weights(draft: _Source, settings: Settings, kernels: Kernels) -> StoredCheckpoint:
     weights = draft.checkpoint(settings.dtype)
     if weights.quantization is None and (kernels.quantizes_drafts or settings.quantize):
+        weights.is_hashed = False
         return QuantizingCheckpoint(weights, draft.config, 8, settings.threads)
     return weights
 
