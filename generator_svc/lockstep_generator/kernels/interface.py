@@ -230,8 +230,13 @@ class Kernels(ABC):
         """Choose each row's experts, and sort the pairs. They are valid even for NaN logits."""
 
     @abstractmethod
-    def expert_linear(self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor) -> None:
-        """`linear` for each sorted pair, with its expert's part of the matrix."""
+    def expert_linear(
+        self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor, *, by_row: bool = False
+    ) -> None:
+        """`linear` for each sorted pair, with its expert's part of the matrix.
+
+        `x` has an input for each sorted pair, or with `by_row` one that a row's pairs share.
+        """
 
     @abstractmethod
     def combine(self, results: Tensor, routing: Routing, out: Tensor) -> None:

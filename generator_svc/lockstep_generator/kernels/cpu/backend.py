@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from lockstep_generator.data.slots import PAGE_SIZE
-from lockstep_generator.kernels.cpu import attention, delta_net, matmul, rowwise, sampling, scoring
+from lockstep_generator.kernels.cpu import (
+    attention,
+    delta_net,
+    interleaving,
+    matmul,
+    rowwise,
+    sampling,
+    scoring,
+)
 from lockstep_generator.kernels.cpu.activations import ACTIVATIONS
 from lockstep_generator.kernels.cpu.compiler import check_cpu, plain
 from lockstep_generator.kernels.cpu.expert_launches import ExpertLaunches
@@ -206,8 +214,10 @@ class CpuKernels(Kernels):
     def route(self, logits: Tensor, router: Router, bias: Tensor | None, out: Routing) -> None:
         self._launch(*self._experts.route(logits, router, _optional(bias, self._ones), out))
 
-    def expert_linear(self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor) -> None:
-        self._launch(*self._experts.linear(x, matrix, routing, self._finish(matrix), out))
+    def expert_linear(
+        self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor, *, by_row: bool = False
+    ) -> None:
+        self._launch(*self._experts.linear(x, by_row, matrix, routing, self._finish(matrix), out))
 
     def combine(self, results: Tensor, routing: Routing, out: Tensor) -> None:
         self._launch(self._experts.combine(results, routing, out))
@@ -262,7 +272,8 @@ class CpuKernels(Kernels):
         if rows == 1:
             return x
         tiled = self._staging(x.numel())
-        self._launch(Launch(matmul.interleave, tiles, (*strided(x), rows, tiles, inputs, tiled)))
+        arguments = *strided(x), rows, tiles, inputs, tiled
+        self._launch(Launch(interleaving.interleave, tiles, arguments, 1, interleaving.SCRATCH))
         return tiled
 
 

@@ -2,9 +2,11 @@
 
 from dataclasses import astuple
 
+from numba import types
 from torch import Tensor
 
 from lockstep_generator.kernels.cpu import experts, routing
+from lockstep_generator.kernels.cpu.interleaving import SCRATCH
 from lockstep_generator.kernels.cpu.quantized.launches import Arguments, QuantizedLaunches
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL
 from lockstep_generator.kernels.cpu.staging import Staging
@@ -30,34 +32,43 @@ class ExpertLaunches:
         ]
 
     def linear(
-        self, x: Tensor, matrix: Matrix, pairs: Routing, finish: Arguments, out: Tensor
+        self,
+        x: Tensor,
+        by_row: bool,
+        matrix: Matrix,
+        pairs: Routing,
+        finish: Arguments,
+        out: Tensor,
     ) -> list[Launch]:
         """There are items for as many experts as may have pairs. Those to spare end at once."""
         count, inputs, outputs = pairs.expert_count, matrix.inputs, out.shape[1]
-        used, groups = min(count, len(x)), (pairs.groups, count)
+        rows, used, groups = len(pairs.experts), min(count, len(out)), (pairs.groups, count)
         width = (PANEL if matrix.encoding else WIDTH) // (1 + matrix.gated)
         panels = -(-outputs // width)
         sizes = *groups, panels, matrix.outputs // count // width
         results, items = (*finish, *strided(out), outputs), used * panels
-        tiles, grain = -(-len(x) // (used * HEIGHT)), -(-used * 16 // len(x))
+        tiles, grain = -(-len(out) // (used * HEIGHT)), -(-used * 16 // len(out))
+        source = *strided(x), pairs.sources if by_row else types.none, inputs
         if matrix.encoding:
             variant, weights = self._quantized.weights(matrix)
             chunks, tile = weights[2] * weights[3], (variant, variant.instructions.height)
-            rounded = self._staging(len(x) * chunks * variant.layout.activation_words)
-            source = *groups, *tile, *strided(x), inputs, chunks, rounded
+            rounded = self._staging(len(out) * chunks * variant.layout.activation_words)
+            rounding = *groups, *tile, *source, chunks, rounded
             product = *sizes, *tile, rounded, *weights, *results
             share = self._team.grain(items, weights[1] * tiles)
             return [
-                Launch(experts.quantize, used, source, grain, chunks * CHUNK),
+                Launch(experts.quantize, used, rounding, grain, chunks * CHUNK),
                 Launch(experts.quantized_linear, items, product, share, tile[1] * PANEL),
             ]
-        tiled, row_bytes = self._staging(x.numel()), WIDTH * matrix.data.element_size()
-        product = *sizes, tiled, inputs, *strided(matrix.data), row_bytes, *results
+        if rows == 1:  # Each expert has one pair, which is interleaved as it is.
+            tiled, stride, before = x, 0 if by_row else x.stride(0), []
+        else:
+            tiled, stride = self._staging(len(out) * inputs), inputs
+            before = [Launch(experts.interleave, used, (*groups, *source, tiled), grain, SCRATCH)]
+        row_bytes = WIDTH * matrix.data.element_size()
+        product = *sizes, tiled, stride, inputs, *strided(matrix.data), row_bytes, *results
         share = self._team.grain(items, inputs * row_bytes * tiles)
-        return [
-            Launch(experts.interleave, used, (*groups, *strided(x), inputs, tiled), grain),
-            Launch(experts.linear, items, product, share, len(pairs.experts) * WIDTH),
-        ]
+        return [*before, Launch(experts.linear, items, product, share, rows * WIDTH)]
 
     def combine(self, results: Tensor, pairs: Routing, out: Tensor) -> Launch:
         shape = out.shape[1], pairs.experts.shape[1]

@@ -2,18 +2,18 @@
 
 from lockstep_generator.kernels.cpu import matmul
 from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.interleaving import interleave_tile, rows_of
 from lockstep_generator.kernels.cpu.matmul import blocking
 from lockstep_generator.kernels.cpu.panels import panel_size
 from lockstep_generator.kernels.cpu.pointers import Pointer
-from lockstep_generator.kernels.cpu.quantized import activations
 from lockstep_generator.kernels.cpu.quantized import matmul as quantized_matmul
+from lockstep_generator.kernels.cpu.quantized.activations import quantize_tile
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL
 from lockstep_generator.kernels.cpu.quantized.variant import Variant, constant
 from lockstep_generator.kernels.cpu.routing import used_group
 from lockstep_generator.kernels.cpu.tiles import HEIGHT, WIDTH
 
-_interleave, _linear = inline(matmul.interleave), inline(matmul.linear)
-_quantize, _quantized_linear = inline(activations.quantize), inline(quantized_matmul.linear)
+_linear, _quantized_linear = inline(matmul.linear), inline(quantized_matmul.linear)
 
 
 def interleave(
@@ -23,13 +23,15 @@ def interleave(
     experts: int,
     x: Pointer,
     x_stride: int,
+    sources: Pointer | None,
     inputs: int,
     out: Pointer,
 ) -> None:
     _, first, rows = used_group(groups, experts, index)
-    x, out, tiles = x + first * x_stride, out + first * inputs, -(-rows // HEIGHT)
+    tiles = -(-rows // HEIGHT)
     for tile in range(tiles):
-        _interleave(tile, scratch, x, x_stride, rows, tiles, inputs, out)
+        row, height = rows_of(tile, tiles, rows)
+        interleave_tile(scratch, x, x_stride, sources, first + row, height, inputs, out)
 
 
 def linear(
@@ -40,6 +42,7 @@ def linear(
     panels: int,  # Of each expert, those that have outputs,
     padded_panels: int,  # and all.
     x: Pointer,
+    x_stride: int,
     inputs: int,
     weights: Pointer,
     stream_stride: int,
@@ -55,7 +58,7 @@ def linear(
     expert, first, rows = used_group(groups, experts, item // panels)
     if rows:
         before, (block, ahead) = expert * padded_panels, blocking(rows, inputs, row_bytes)
-        source = x + first * inputs, rows, -(-rows // HEIGHT), inputs
+        source = x + first * x_stride, rows, -(-rows // HEIGHT), inputs
         matrix = weights + before * panel_size(inputs), stream_stride, block, ahead
         finish = bias + biased * before * WIDTH, biased, activation, mode
         results = out + first * out_stride, out_stride, outputs
@@ -71,15 +74,17 @@ def quantize(
     height: int,
     x: Pointer,
     x_stride: int,
+    sources: Pointer | None,
     inputs: int,
     chunks: int,
     out: Pointer,
 ) -> None:
     _, first, rows = used_group(groups, experts, index)
-    x, out = x + first * x_stride, out + first * chunks * constant(variant, "activation_words")
     tiles = -(-rows // height)
     for tile in range(tiles):
-        _quantize(tile, scratch, variant, x, x_stride, rows, tiles, inputs, chunks, groups, 0, out)
+        row, count = rows_of(tile, tiles, rows)
+        source = x, x_stride, sources, first + row, count
+        quantize_tile(scratch, variant, *source, inputs, chunks, groups, 0, out)
 
 
 def quantized_linear(

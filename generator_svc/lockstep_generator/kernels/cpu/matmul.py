@@ -2,6 +2,7 @@
 
 from lockstep_generator.kernels.cpu.activations import NONE, activate, gated
 from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.interleaving import rows_of
 from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
 from lockstep_generator.kernels.cpu.panels import (
     HALF,
@@ -85,13 +86,6 @@ def _finish(
 
 
 @inline
-def rows_of(tile: int, tiles: int, rows: int) -> tuple[int, int]:
-    """A tile's first row and its height. Heights differ by one at most."""
-    height, taller = divmod(rows, tiles)
-    return tile * height + min(tile, taller), height + (tile < taller)
-
-
-@inline
 def blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
     """`linear`'s block and prefetch distance.
 
@@ -102,29 +96,6 @@ def blocking(rows: int, inputs: int, row_bytes: int) -> tuple[int, int]:
         return inputs, _PREFETCH_BYTES // row_bytes * WIDTH
     block = (_L1_BLOCK_BYTES if rows < 2 * HEIGHT else _L2_BLOCK_BYTES) // row_bytes
     return block, block // STREAMS * WIDTH
-
-
-@for_any_height
-def _transpose(like: Tile, x: Pointer, x_stride: int, inputs: int, out: Pointer) -> None:
-    """With a constant height, LLVM does it in vectors."""
-    for k in range(inputs):
-        for row in range(len(like)):
-            out[k * len(like) + row] = x[row * x_stride + k]
-
-
-def interleave(
-    tile: int,
-    _: Pointer,
-    x: Pointer,
-    x_stride: int,
-    rows: int,
-    tiles: int,
-    inputs: int,
-    out: Pointer,
-) -> None:
-    """Lay a tile's rows out as [input][row], so that multiplying computes no addresses."""
-    first, height = rows_of(tile, tiles, rows)
-    _transpose(height, x + first * x_stride, x_stride, inputs, out + first * inputs)
 
 
 def linear(

@@ -17,7 +17,7 @@ from lockstep_generator.kernels.cpu.vectors import (
     emit_fma,
     emit_load,
     emit_store,
-    pick_lanes,
+    joined,
     spread,
 )
 
@@ -81,10 +81,7 @@ def load_runs(pointer: PointerType, offsets: Any, run: Any) -> Typed:
             emit_load(builder, builder.gep(start, [builder.load(at)]), pointer, run.literal_value)
             for at in _rows_at(builder, offsets, I64(1), WIDTH // run.literal_value)
         ]
-        while len(parts) > 1:
-            pairs = zip(parts[::2], parts[1::2], strict=True)
-            parts = [pick_lanes(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-        return parts[0]
+        return joined(builder, parts)
 
     return _ROW, emit
 

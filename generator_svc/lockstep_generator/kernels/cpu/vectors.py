@@ -47,6 +47,14 @@ def pick_lanes(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
     return builder.shuffle_vector(first, second, _constants(lanes))
 
 
+def joined(builder: Any, parts: list[Any]) -> Any:
+    """Vectors of one length, end to end. Their number is padded to a power of two."""
+    while len(parts) > 1:
+        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+        parts = [pick_lanes(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return parts[0]
+
+
 def spread(builder: Any, value: Any, like: VectorType) -> Any:
     """`value` as a vector like `like`, if it is not one yet."""
     if isinstance(value.type, ir.VectorType):

@@ -178,8 +178,10 @@ class CudaKernels(Kernels):
     def route(self, logits: Tensor, router: Router, bias: Tensor | None, out: Routing) -> None:
         self._experts.route(logits, router, bias, out)
 
-    def expert_linear(self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor) -> None:
-        self._experts.linear(x, matrix, routing, out)
+    def expert_linear(
+        self, x: Tensor, matrix: Matrix, routing: Routing, out: Tensor, *, by_row: bool = False
+    ) -> None:
+        self._experts.linear(x, by_row, matrix, routing, out)
 
     def combine(self, results: Tensor, routing: Routing, out: Tensor) -> None:
         self._experts.combine(results, routing, out)

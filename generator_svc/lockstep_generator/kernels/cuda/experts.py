@@ -19,6 +19,7 @@ _COMBINE_BLOCK = 1024
 def expert_linear(
     x: Pointer,
     x_stride: Scalar,
+    sources: Pointer,  # Each pair's row of `x`, or None for its own.
     groups: Pointer,
     experts: Scalar,
     inputs: Scalar,
@@ -58,7 +59,10 @@ def expert_linear(
         panel = weights, tables, weights_stride, output[:, None]
     if bias is not None:
         bias += expert * height
-    x_rows = x + pair.to(tl.int64)[None, :] * x_stride
+    source = pair
+    if sources is not None:
+        source = tl.load(sources + pair, mask=live, other=0)
+    x_rows = x + source.to(tl.int64)[None, :] * x_stride
     out_rows = out + pair.to(tl.int64)[:, None] * out_stride
     sums = multiply(panel, x_rows, live[None, :], 0, inputs, STEP, RAGGED, LAYOUT)
     finish(tl.trans(sums), out_rows, live[:, None], outputs, bias, GATED, ACTIVATION, False)
@@ -86,15 +90,16 @@ class Experts:
         order = *chosen, len(out.places), out.places, out.sources, out.groups
         self._device.launch(routing.sort_pairs, (router.experts + 1,), *order, CHOSEN=router.chosen)
 
-    def linear(self, x: Tensor, matrix: Matrix, pairs: Routing, out: Tensor) -> None:
+    def linear(self, x: Tensor, by_row: bool, matrix: Matrix, pairs: Routing, out: Tensor) -> None:
         count, operands = pairs.expert_count, tiles.operands_of(matrix, x.dtype)
         tile = tiles.expert_tile(operands, len(pairs.experts), self._device.shared_memory)
         *weights, layout = packing.arguments(matrix)
         panels = -(-out.shape[1] * (1 + matrix.gated) // tile.outputs)
         self._device.launch(
             expert_linear,
-            (len(x) // tile.rows + min(count, len(x)), panels),
-            *(*strided(x), pairs.groups, count, matrix.inputs, *weights, operands.outputs // count),
+            (len(out) // tile.rows + min(count, len(out)), panels),
+            *(*strided(x), pairs.sources if by_row else None),
+            *(pairs.groups, count, matrix.inputs, *weights, operands.outputs // count),
             *(*strided(out), out.shape[1], matrix.bias),
             EXPERTS=power_of_two(count),
             OUTPUTS=tile.outputs,

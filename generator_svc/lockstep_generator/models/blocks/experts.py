@@ -77,13 +77,12 @@ class Experts(FeedForward):
         self._weights = Buffer("expert weights", chosen, torch.float32)
         self._places = Buffer("places", chosen, torch.int32)
         self._sources = Buffer("sources", chosen, torch.int32)
-        self._inputs = Buffer("expert inputs", hidden, context.dtype, chosen)
         self._activated = Buffer("activated", config.intermediate_size, context.dtype, chosen)
         self._results = Buffer("expert results", outputs.own_width, torch.float32, chosen)
         self._gate = Buffer("shared gate", 1, torch.float32)
         self.buffers = (
             *(*self._connection.buffers, self._routed, self._logits, self._weights, self._places),
-            *(self._sources, self._inputs, self._activated, self._results, self._gate),
+            *(self._sources, self._activated, self._results, self._gate),
             *(self._shared.buffers if self._shared else ()),
         )
 
@@ -96,8 +95,7 @@ class Experts(FeedForward):
         routing = Routing(work[self._routed][:, self._columns], work[self._weights], *order)
         kernels.linear(x, self._scores, work[self._logits])
         kernels.route(work[self._logits], self._router, self._bias, routing)
-        kernels.pick(x, routing.sources, work[self._inputs])
-        kernels.expert_linear(work[self._inputs], self._up, routing, self._inner.of(activated))
+        kernels.expert_linear(x, self._up, routing, self._inner.of(activated), by_row=True)
         self._inner.gather(activated)
         kernels.expert_linear(activated, self._down, routing, results)
         kernels.combine(results, routing, self._connection.outputs.of(work[self._residual]))

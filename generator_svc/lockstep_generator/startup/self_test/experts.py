@@ -79,8 +79,11 @@ def experts_trial(
         own = _of_rows(routing, at)
         here = slice(len(own.places))
         kernels.route(logits[at], router, None, own)
-        kernels.pick(x[at], own.sources, inputs[here])
-        kernels.expert_linear(inputs[here], matrix, own, results[here])
+        if variant.gated:  # As in a model, where that is an expert's first matmul.
+            kernels.expert_linear(x[at], matrix, own, results[here], by_row=True)
+        else:
+            kernels.pick(x[at], own.sources, inputs[here])
+            kernels.expert_linear(inputs[here], matrix, own, results[here])
         if widened is not results:
             kernels.pick(results, in_order[here], widened[here])
         kernels.combine(widened[here], own, out[at])

@@ -5,7 +5,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from lockstep_generator.kernels.cpu.matmul import rows_of
+from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.interleaving import rows_of, source_row
 from lockstep_generator.kernels.cpu.pointers import F32, I8, I32, Pointer, Typed, call, operation
 from lockstep_generator.kernels.cpu.quantized.dot import splat
 from lockstep_generator.kernels.cpu.quantized.layout import SCALE, START, SUM
@@ -64,9 +65,38 @@ def _write_chunk(variant: Variant, x: Any, out: Any) -> Typed:
     return types.void, emit
 
 
+@inline
+def quantize_tile(
+    padded: Pointer,  # [chunks × CHUNK]
+    variant: Variant,
+    x: Pointer,
+    x_stride: int,
+    sources: Pointer | None,  # Each row's place in `x`.
+    first: int,
+    height: int,
+    inputs: int,
+    chunks: int,
+    order: Pointer,
+    is_reordered: int,
+    out: Pointer,  # For each tile, [chunks, its rows, words].
+) -> None:
+    words = constant(variant, "activation_words")
+    out = out + first * chunks * words
+    for row in range(height):
+        values = x + source_row(sources, first + row) * x_stride
+        if is_reordered or inputs < chunks * CHUNK:
+            for k in range(inputs):
+                padded[k] = values[order[k] if is_reordered else k]
+            for k in range(inputs, chunks * CHUNK):
+                padded[k] = 0.0
+            values = padded
+        for chunk in range(chunks):
+            _write_chunk(variant, values + chunk * CHUNK, out + (chunk * height + row) * words)
+
+
 def quantize(
     tile: int,
-    padded: Pointer,  # [chunks × CHUNK]
+    padded: Pointer,
     variant: Variant,
     x: Pointer,
     x_stride: int,
@@ -76,18 +106,9 @@ def quantize(
     chunks: int,
     order: Pointer,
     is_reordered: int,
-    out: Pointer,  # For each tile, [chunks, its rows, words].
+    out: Pointer,
 ) -> None:
-    words = constant(variant, "activation_words")
     first, height = rows_of(tile, tiles, rows)
-    out = out + first * chunks * words
-    for row in range(height):
-        values = x + (first + row) * x_stride
-        if is_reordered or inputs < chunks * CHUNK:
-            for k in range(inputs):
-                padded[k] = values[order[k] if is_reordered else k]
-            for k in range(inputs, chunks * CHUNK):
-                padded[k] = 0.0
-            values = padded
-        for chunk in range(chunks):
-            _write_chunk(variant, values + chunk * CHUNK, out + (chunk * height + row) * words)
+    quantize_tile(
+        padded, variant, x, x_stride, None, first, height, inputs, chunks, order, is_reordered, out
+    )

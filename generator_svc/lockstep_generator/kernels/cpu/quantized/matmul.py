@@ -4,8 +4,9 @@ import numpy as np
 
 from lockstep_generator.kernels.cpu.activations import NONE, activate, gated
 from lockstep_generator.kernels.cpu.compiler import inline
+from lockstep_generator.kernels.cpu.interleaving import rows_of
 from lockstep_generator.kernels.cpu.lora import Tables, expand_for, prefetch_b
-from lockstep_generator.kernels.cpu.matmul import ADD, GATE, rows_of
+from lockstep_generator.kernels.cpu.matmul import ADD, GATE
 from lockstep_generator.kernels.cpu.pointers import Pointer, real, view
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL, PLANE_BYTES
 from lockstep_generator.kernels.cpu.quantized.tile import multiply_tile
