@@ -3,58 +3,86 @@
 import contextlib
 import math
 import mmap
+from typing import Any
 
 import torch
+from llvmlite import ir
+from numba import types
 from torch import Tensor
 
-from lockstep_generator.kernels.cpu.compiler import inline, plain
+from lockstep_generator.kernels.cpu.compiler import plain
 from lockstep_generator.kernels.cpu.panels import (
-    HALF,
+    RUN,
     STREAMS,
     by_panel,
     input_offset,
     outputs_a_panel,
     panel_size,
 )
-from lockstep_generator.kernels.cpu.pointers import Pointer
+from lockstep_generator.kernels.cpu.pointers import I64, Pointer, PointerType, Typed, operation
 from lockstep_generator.kernels.cpu.quantized.layout import PANEL
 from lockstep_generator.kernels.cpu.quantized.packing import matrix_shape, write_panels
 from lockstep_generator.kernels.cpu.team import Launch, Program, Team
 from lockstep_generator.kernels.cpu.tiles import WIDTH
+from lockstep_generator.kernels.cpu.vectors import emit_store, pick_lanes
 from lockstep_generator.kernels.matrix import Activation, Matrix, MatrixForm
 from lockstep_generator.kernels.sources import Dense, Grouped, WeightSource
 
+_BLOCK = 16  # A multiple of ROUND, and a divisor of WIDTH.
 _HUGE_PAGE = 2**21
 _REGION_BYTES = 2**26
 _STAGGER = 17 * 64  # Elements between streams, so that they do not compete for a cache's sets.
 
 
-@inline
-def _row(low: Pointer, high: Pointer, index: int, inputs: int) -> Pointer:
-    return low + index * inputs if index < HALF else high + (index - HALF) * inputs
+@operation
+def _transpose_block(
+    count: Any, addresses: Any, offset: Any, out: PointerType, stream_stride: Any
+) -> Typed:
+    """A constant count of inputs, from element `offset` on, of the _BLOCK rows at `addresses`."""
+    lanes = count.literal_value
+
+    def emit(builder: Any, _: Any, addresses: Any, offset: Any, first: Any, stride: Any) -> None:
+        rows = []
+        for row in range(_BLOCK):
+            address = builder.load(builder.gep(addresses, [I64(row)]))
+            start = builder.gep(builder.inttoptr(address, first.type), [offset])
+            kind = ir.VectorType(out.storage, lanes).as_pointer()
+            values = builder.load(builder.bitcast(start, kind), align=1)
+            rows.append(pick_lanes(builder, values, values, [it % lanes for it in range(_BLOCK)]))
+        # Zipping the first half of the rows with the second, so many times, transposes them.
+        half = _BLOCK // 2
+        zipped = [lane + side for lane in range(_BLOCK) for side in (0, _BLOCK)]
+        for _ in range(half.bit_length()):
+            rows = [
+                pick_lanes(builder, a, b, order)
+                for a, b in zip(rows[:half], rows[half:], strict=True)
+                for order in (zipped[:_BLOCK], zipped[_BLOCK:])
+            ]
+        for k in range(lanes):
+            stream = builder.gep(first, [builder.mul(stride, I64(k // RUN % STREAMS))])
+            emit_store(builder, builder.gep(stream, [I64(plain(input_offset)(k, 0))]), rows[k])
+
+    return types.void, emit
 
 
 def _transpose(
     panel: int,
     _: Pointer,
-    low: Pointer,  # The rows for the first half of the first panel.
-    high: Pointer,  # For its second half.
+    addresses: Pointer,  # Of the first panel's rows, in the order of its columns.
     panel_stride: int,
-    order: Pointer,
     inputs: int,
     out: Pointer,
     stream_stride: int,
 ) -> None:
-    low, high = low + panel * panel_stride, high + panel * panel_stride
-    out = out + panel * panel_size(inputs)
-    # Four rows at a time: they are often a power of two apart, and more would evict each other.
-    for column in range(0, WIDTH, 4):
-        at = order + column
-        a, b = _row(low, high, at[0], inputs), _row(low, high, at[1], inputs)
-        c, d = _row(low, high, at[2], inputs), _row(low, high, at[3], inputs)
-        for k in range(inputs):
-            target = out + (input_offset(k, stream_stride) + column)
-            target[0], target[1], target[2], target[3] = a[k], b[k], c[k], d[k]
+    start, whole = panel * panel_stride, inputs - inputs % _BLOCK
+    for column in range(0, WIDTH, _BLOCK):
+        rows, columns = addresses + column, out + (panel * panel_size(inputs) + column)
+        for k in range(0, whole, _BLOCK):
+            target = columns + input_offset(k, stream_stride)
+            _transpose_block(_BLOCK, rows, start + k, target, stream_stride)
+        for k in range(whole, inputs):
+            target = columns + input_offset(k, stream_stride)
+            _transpose_block(1, rows, start + k, target, stream_stride)
 
 
 def _panel_width(form: MatrixForm) -> int:
@@ -121,13 +149,14 @@ class Packer:
 
     def _write_panels(self, parts: list[Tensor], out: Tensor) -> None:
         """`parts` are a weight, or a gate and its up projection."""
-        order, inputs = torch.arange(WIDTH), parts[0].shape[1]
+        share, inputs, width = WIDTH // len(parts), parts[0].shape[1], out.element_size()
+        addresses = torch.cat(
+            [it.data_ptr() + torch.arange(share) * inputs * width for it in parts]
+        )
         if out.dtype == torch.bfloat16:
-            order = order.view(2, -1).T.contiguous()  # As `vectors.load` expects.
-        bits = {2: torch.int16, 4: torch.int32}[out.element_size()]
-        low, high = parts if len(parts) == 2 else (parts[0], parts[0][HALF:])
-        source = low.view(bits), high.view(bits), WIDTH // len(parts) * inputs
-        arguments = (*source, order, inputs, out.view(bits), out.stride(0))
+            addresses = addresses.view(2, -1).T.contiguous()  # As `vectors.load` expects.
+        bits = out.view({2: torch.int16, 4: torch.int32}[width])
+        arguments = addresses, share * inputs, inputs, bits, out.stride(0)
         self._team.run(Program([Launch(_transpose, out.shape[1], arguments)]))
 
     def _allocate(self, size: int) -> Tensor:
