@@ -27,7 +27,7 @@ from lockstep_generator.kernels.cpu.vectors import lane, load, store
 
 WRITE, ADD, GATE = range(3)
 _PREFETCH_BYTES, _L1_BLOCK_BYTES, _L2_BLOCK_BYTES = 2**10, 2**14, 2**17
-_RUN_WEIGHTS = RUN * WIDTH
+_RUN_WEIGHTS, _RUN_X, _X_AHEAD = RUN * WIDTH, RUN * HEIGHT, 256
 _expand = expand_for(WIDTH)
 
 
@@ -42,6 +42,7 @@ def _multiply(
     depth: int,
     ahead: Pointer,
     ahead_step: int,
+    is_shared: bool,  # Whether other tiles use these weights too.
 ) -> None:
     if resume:
         sums = load_tile(sums, saved, WIDTH)
@@ -49,6 +50,9 @@ def _multiply(
     for run in range(depth // RUN):
         stream, turn = run % STREAMS * stream_stride, run // STREAMS
         prefetch(ahead + (stream + turn * ahead_step), _RUN_WEIGHTS, 2)
+        if is_shared:  # Then the weights and `x` come from the second cache, or further.
+            prefetch(weights + (stream + (turn + 1) * _RUN_WEIGHTS), _RUN_WEIGHTS, 1)
+            prefetch(x + (run * RUN * len(sums) + _X_AHEAD), _RUN_X, 1)
         for i in range(RUN):
             vector = load(weights + (stream + turn * _RUN_WEIGHTS + i * WIDTH), WIDTH)
             sums = accumulate(sums, x + (run * RUN + i) * len(sums), 1, vector)
@@ -135,7 +139,8 @@ def linear(
             row, height = rows_of(tile, tiles, rows)
             ahead = here + (prefetch_distance + tile * share * (depth // ROUND))
             saved, tile_x = sums + row * WIDTH, x + (row * inputs + k * height)
-            _multiply(height, saved, k > 0, tile_x, here, stream_stride, depth, ahead, share)
+            reading = here, stream_stride, depth, ahead, share, tiles > 1
+            _multiply(height, saved, k > 0, tile_x, *reading)
     if lora is not None:
         _expand(lora, lora_parts, max_rank, panel, 0, rows, sums)
     width = outputs_a_panel(mode == GATE)
