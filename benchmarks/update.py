@@ -1,7 +1,8 @@
 """python -m benchmarks.update [MODEL] [--rounds N]
 
 Times a weight update against a restart of `lockstep serve`, each up to the first answer under the
-new weights. The files are in the page cache and the kernels are compiled, for both.
+new weights. The files are in the page cache and the kernels are compiled, for both. As in training,
+each update follows some rollouts.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import os
 import shutil
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -20,6 +22,8 @@ from lockstep._service.hub import fetch
 from lockstep.settings import DEFAULT_MODEL
 from lockstep_generator.models.formats.safetensors import weight_files
 from tests.support.stack import serve
+
+ROLLOUT_SECONDS = 20
 
 
 def read_tensors(folder):
@@ -47,22 +51,39 @@ def resident_gib(stack):
     return sum(process.memory_info().rss for process in processes) / 2**30
 
 
-def one_round(start, updates):
-    """Seconds for a start, an update to other weights, and one back; then the memory gained."""
+@contextmanager
+def served(model, *flags):
+    with serve(model, *flags) as stack, Client(stack.tokenizer, stack.generator) as client:
+        yield stack, client
+
+
+def restart_seconds(model):
     started = time.perf_counter()
-    with (
-        serve(start, "--allow-updates") as stack,
-        Client(tokenizer=stack.tokenizer, generator=stack.generator) as client,
-    ):
-        answers, seconds = [first_answer(client)], [time.perf_counter() - started]
-        before = resident_gib(stack)
+    with served(model) as (_, client):
+        first_answer(client)
+        return time.perf_counter() - started
+
+
+def roll_out(client):
+    end = time.perf_counter() + ROLLOUT_SECONDS
+    while time.perf_counter() < end:
+        client.generate("Once upon a time", n=4, max_tokens=8)
+
+
+def one_round(start, updates):
+    """Seconds for a restart, an update to other weights, and one back; then the memory gained."""
+    seconds, resident = [restart_seconds(start)], []
+    with served(start, "--allow-updates") as (stack, client):
+        answers = [first_answer(client)]
         for weights in updates:
+            roll_out(client)
+            resident.append(resident_gib(stack))
             started = time.perf_counter()
             client.update_weights(weights)
             answers.append(first_answer(client))
             seconds.append(time.perf_counter() - started)
         assert answers[0] == answers[2] != answers[1], "an update is not a fresh start"
-        return *seconds, resident_gib(stack) - before
+        return *seconds, resident_gib(stack) - resident[0]
 
 
 def main():
