@@ -48,7 +48,7 @@ _DRAWN, _DONE, _ISSUED, _PROGRAM, _ORIGIN, _SCRATCH, _SCRATCH_BYTES = 0, 16, 32,
 
 _PAUSES_BEFORE_YIELDING = 2000
 _IDLE_YIELDS = 1000  # Under a millisecond: it bridges the Python between two programs.
-_TICKET_BYTES = 2**20  # Less work than streaming this much is not worth a ticket of its own.
+_TICKET_BYTES = 2**19  # Less work than streaming this much is not worth a ticket of its own.
 _MOST_PREFETCH_BYTES = 2**16  # Of each stream.
 _POINTERS = {
     getattr(torch, name): PointerType(name)
