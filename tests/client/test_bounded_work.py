@@ -8,6 +8,7 @@ import time
 import numpy as np
 import psutil
 import pytest
+from grpc.aio._call import UnaryStreamCall
 
 from lockstep import AsyncClient, Chat, Client
 from lockstep.client import stream as stream_module
@@ -194,3 +195,24 @@ def test_leaving_ends_reads_by_their_call_since_grpc_leaks_one_whose_task_is_can
 
     assert asyncio.run(leave()) == [(True, 0)] * 2
     generator.wait_until(running=0, cancelled=1)
+
+
+def test_no_read_follows_a_cancel_since_grpc_leaks_one_that_fails(stack, generator, monkeypatch):
+    generator.says, read, was_cancelled = byte_ids("ab"), UnaryStreamCall._read, []
+
+    def watched(call):
+        was_cancelled.append(call.cancelled())
+        return read(call)
+
+    monkeypatch.setattr(UnaryStreamCall, "_read", watched)
+    monkeypatch.setattr("lockstep.client._calls.generating.READ_AHEAD", 2)
+
+    async def leave():
+        async with AsyncClient(**stack.addresses) as client:
+            async with client.stream("Hi", max_tokens=9) as stream:
+                source = stream._sequences[0]._generating
+                await source.wait_for(2)  # Then the reader waits for room.
+            await asyncio.wait([source._reader])
+
+    asyncio.run(leave())
+    assert set(was_cancelled) == {False}

@@ -123,6 +123,8 @@ class Generating:
                     if count >= READ_AHEAD and not (self._finished or self._cancelled):
                         self._taken.clear()
                         await self._taken.wait()
+                    if self._cancelled:  # gRPC also leaks a read that finds a message by now.
+                        break
         finally:
             self._call = None
             cancel_call(call)
