@@ -8,7 +8,7 @@ from lockstep_generator.scheduling.sequence import Sequence, Update
 
 # Over all streams. A message costs both ends far more than a token does, and here it takes the GIL
 # from the engine.
-MESSAGES_A_SECOND = 2500
+MESSAGES_A_SECOND = 2000
 
 
 class Inbox:

@@ -2,7 +2,7 @@
 
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 
 from lockstep.errors import InvalidRequestError
@@ -73,11 +73,10 @@ def write_update(update: Update) -> Iterator[pb.GenerateResponse]:
     total = sum(map(len, update.scores)) + len(update.tokens)
     starts = range(0, max(1, total), _TOKENS_A_MESSAGE)
     for start in starts:
-        prompt_tokens = list(map(_write_token, islice(scores, _TOKENS_A_MESSAGE)))
-        room = _TOKENS_A_MESSAGE - len(prompt_tokens)
-        message = pb.GenerateResponse(
-            prompt_tokens=prompt_tokens, tokens=map(_write_token, islice(tokens, room))
-        )
+        message = pb.GenerateResponse()
+        _write_tokens(message.prompt_tokens.add, islice(scores, _TOKENS_A_MESSAGE))
+        room = _TOKENS_A_MESSAGE - len(message.prompt_tokens)
+        _write_tokens(message.tokens.add, islice(tokens, room))
         if start == 0:
             message.fingerprint = update.fingerprint
         if update.finish_reason and start == starts[-1]:
@@ -92,15 +91,16 @@ def write_update(update: Update) -> Iterator[pb.GenerateResponse]:
         yield message
 
 
-def _write_token(token: Token) -> pb.Token:
-    return pb.Token(
-        id=token.id,
-        logprob=token.logprob,
-        rank=token.rank,
-        top_ids=token.top_ids,
-        top_logprobs=token.top_logprobs,
-        drafted=token.drafted,
-        predicted=token.predicted,
-        experts=chain.from_iterable(token.experts) if token.experts else None,
-        expert_layers=len(token.experts or ()),
-    )
+def _write_tokens(add: Callable[[], pb.Token], tokens: Iterable[Token]) -> None:
+    """In place, and only the fields in use: protobuf's constructors take several times as long."""
+    for token in tokens:
+        written = add()
+        written.id, written.logprob, written.rank = token.id, token.logprob, token.rank
+        if token.drafted or token.predicted:
+            written.drafted, written.predicted = token.drafted, token.predicted
+        if token.top_ids:
+            written.top_ids.extend(token.top_ids)
+            written.top_logprobs.extend(token.top_logprobs)
+        if token.experts:
+            written.experts.extend(chain.from_iterable(token.experts))
+            written.expert_layers = len(token.experts)

@@ -6,7 +6,7 @@ one's state, held-back text included, by sending them again and discarding the a
 
 import asyncio
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import grpc
@@ -124,13 +124,18 @@ class Detokenizing:
 
 def _rows(arrivals: Arrivals) -> pb.DetokenizeRequest:
     request = pb.DetokenizeRequest()
-    for token in arrivals.prompt_tokens:
-        request.prompt_rows.add(id=token.id, top_ids=token.top_ids[:])
-    add_row = request.rows.add
-    for token in arrivals.tokens:
-        add_row(id=token.id, top_ids=token.top_ids[:])
+    _add_rows(request.prompt_rows.add, arrivals.prompt_tokens)
+    _add_rows(request.rows.add, arrivals.tokens)
     if arrivals.finish in (generator_pb2.FINISH_REASON_LENGTH, generator_pb2.FINISH_REASON_ABORT):
         request.ending = pb.ENDING_LENGTH
     elif arrivals.finish:
         request.ending = pb.ENDING_STOP_TOKEN
     return request
+
+
+def _add_rows(add: Callable[[], pb.Row], tokens: list[generator_pb2.Token]) -> None:
+    for token in tokens:
+        row = add()  # With keywords it takes twice as long.
+        row.id = token.id
+        if top_ids := token.top_ids:
+            row.top_ids.extend(top_ids[:])
