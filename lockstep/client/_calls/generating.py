@@ -5,7 +5,9 @@ It reads ahead, so that all that has arrived can be taken at once.
 
 import asyncio
 import time
+from contextlib import aclosing
 from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
@@ -116,15 +118,7 @@ class Generating:
                 if (await call.initial_metadata()).get(ACCEPTED_HEADER):
                     self._failover.accepted(generator)
                     self._answered.set()
-                async for message in call:
-                    count = self._add(message)
-                    if self._finished or count >= self._wanted:
-                        self._enough.set()
-                    if count >= READ_AHEAD and not (self._finished or self._cancelled):
-                        self._taken.clear()
-                        await self._taken.wait()
-                    if self._cancelled:  # gRPC also leaks a read that finds a message by now.
-                        break
+                await self._read_messages(call)
         finally:
             self._call = None
             cancel_call(call)
@@ -132,6 +126,18 @@ class Generating:
                 raise asyncio.CancelledError
         if not self._finished:
             raise LockstepError("The generator ended a sequence without finishing it.")
+
+    async def _read_messages(self, call: Any) -> None:
+        async with aclosing(aiter(call)) as messages:
+            async for message in messages:
+                count = self._add(message)
+                if self._finished or count >= self._wanted:
+                    self._enough.set()
+                if count >= READ_AHEAD and not (self._finished or self._cancelled):
+                    self._taken.clear()
+                    await self._taken.wait()
+                if self._cancelled:  # gRPC also leaks a read that finds a message by now.
+                    return
 
     def _add(self, message: generator_pb2.GenerateResponse) -> int:
         if self.cached_tokens is None:
