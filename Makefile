@@ -57,7 +57,9 @@ install: .venv/.installed
 serve: install
 	exec $(BIN)/lockstep serve $(ARGS)
 
+# Tests start many processes. Under PYTHONDONTWRITEBYTECODE each would compile the source again.
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q lockstep lockstep_command gateway generator_svc tokenizer_svc
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 test-floors: .venv-floors/.installed
