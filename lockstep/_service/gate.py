@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health, health_pb2
 
+from lockstep._service import update_codec
 from lockstep._service.access import key_matches
 from lockstep._service.garbage import Sweeper
 from lockstep.errors import (
@@ -18,8 +19,6 @@ from lockstep.errors import (
 )
 
 _HEALTH_METHODS = f"/{health.SERVICE_NAME}/"
-# It receives gigabytes and frees them itself, so sweeping would only slow it down.
-_UPDATE_METHOD = "/lockstep.v1.WeightsService/Update"
 
 
 class Gate(grpc.aio.ServerInterceptor):
@@ -67,7 +66,10 @@ class Gate(grpc.aio.ServerInterceptor):
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
         handler = await continuation(details)
-        return self._swept(handler) if handler and details.method != _UPDATE_METHOD else handler
+        if handler and details.method == update_codec.UPDATE_METHOD:
+            # It receives gigabytes and frees them itself, so sweeping would only slow it down.
+            return handler._replace(request_deserializer=update_codec.decode)
+        return handler and self._swept(handler)
 
     def _swept(self, handler: Any) -> Any:
         def deserialize(data: bytes) -> Any:

@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from lockstep._service.update_codec import encode
 from lockstep.client._replicas.update_call import UpdateCall
 from lockstep.errors import (
     InvalidRequestError,
@@ -16,6 +17,7 @@ from lockstep.errors import (
     NotFoundError,
     PermissionDeniedError,
 )
+from lockstep.v1.weights_pb2 import UpdateRequest
 from tests.support.adapters import LINEAR, random_adapter
 from tests.support.models import edit_weights
 from tests.support.replicas import PROMPT, answer, scored_ids, stalled
@@ -49,7 +51,7 @@ FORMS = {
 def test_weights_in_any_form_reach_every_replica(
     replicas, pair, checkpoints, expected, monkeypatch
 ):
-    monkeypatch.setattr("lockstep.client._weights.tensors._CHUNK_BYTES", 20_001)
+    monkeypatch.setattr("lockstep.client._weights.tensors.CHUNK_BYTES", 20_001)
     trainer, each_alone = replicas.client(), [replicas.client(it) for it in pair]
     for step, form in zip([1, 2, 3, 0], FORMS.values(), strict=True):
         assert trainer.update_weights(form(checkpoints[step])) == expected[step].fingerprint
@@ -66,7 +68,8 @@ def test_a_float32_matrix_is_rounded_before_it_is_sent_as_it_would_be_after(
     }
 
     def noting(call, request):
-        sent[len(request.tensor.shape)] = request.tensor.dtype
+        chunk = UpdateRequest.FromString(encode(request)).tensor
+        sent[len(chunk.shape)] = chunk.dtype
         return write(call, request)
 
     monkeypatch.setattr(UpdateCall, "send", noting)

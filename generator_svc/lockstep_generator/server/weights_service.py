@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 
@@ -21,6 +21,7 @@ from lockstep_generator.server.permission import check_updates_allowed
 logger = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
+_Chunk: TypeAlias = pb.TensorChunk | memoryview  # As `update_codec.decode` leaves it.
 
 
 class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
@@ -105,11 +106,11 @@ class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
             raise
         return change
 
-    async def _chunks(self, context: Any) -> AsyncIterator[pb.TensorChunk]:
-        while (message := await self._read(context, "tensor", "end")).HasField("tensor"):
-            yield message.tensor
+    async def _chunks(self, context: Any) -> AsyncIterator[_Chunk]:
+        while _step(message := await self._read(context, "tensor", "end")) == "tensor":
+            yield message if isinstance(message, memoryview) else message.tensor
 
-    async def _read(self, context: Any, *steps: str) -> pb.UpdateRequest:
+    async def _read(self, context: Any, *steps: str) -> Any:
         """The next message that is not empty, which must be one of these steps."""
         limit = self._generator.settings.max_unread_seconds
         while True:
@@ -119,9 +120,8 @@ class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
             except TimeoutError:
                 silent = "The sender of the update was silent"
                 raise DeadlineError(over_limit(silent, "max_unread_seconds", limit)) from None
-            step = "the end of the call" if message is grpc.aio.EOF else message.WhichOneof("step")
-            if step in steps:
-                return cast(pb.UpdateRequest, message)
+            if (step := _step(message)) in steps:
+                return message
             if step:
                 raise InvalidRequestError(f"The update needs {' or '.join(steps)}, and got {step}.")
 
@@ -132,16 +132,22 @@ class WeightsService(weights_pb2_grpc.WeightsServiceServicer):
             self._generator.served.changed(commit.target if commit.HasField("target") else None)
 
 
-async def _copy(chunks: AsyncIterator[pb.TensorChunk], copies: TensorCopies) -> None:
+def _step(message: Any) -> str | None:
+    if message is grpc.aio.EOF:
+        return "the end of the call"
+    return "tensor" if isinstance(message, memoryview) else message.WhichOneof("step")
+
+
+async def _copy(chunks: AsyncIterator[_Chunk], copies: TensorCopies) -> None:
     incoming = None
     async for chunk in chunks:
-        if chunk.name:
+        if isinstance(chunk, pb.TensorChunk) and chunk.name:
             if incoming:
                 incoming.check_complete()
             incoming = copies.expect(chunk.name, chunk.dtype, tuple(chunk.shape))
         elif incoming is None:
             raise StartupError("The first chunk of a tensor must have its name.")
-        incoming.add(chunk.data)
+        incoming.add(chunk if isinstance(chunk, memoryview) else chunk.data)
     if incoming:
         incoming.check_complete()
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import grpc
 
+from lockstep._service import update_codec
 from lockstep.client._cancelling import cancel_call, outcome
 from lockstep.client._replicas.replica import Generator
 from lockstep.errors import LockstepError
@@ -33,7 +34,10 @@ class UpdateCall:
         generator = self.generator
         if not generator.reachable:
             raise generator.unavailable()
-        self._call = generator.start(generator.weights.Update)
+        method = generator.channel.stream_stream(
+            update_codec.UPDATE_METHOD, update_codec.encode, pb.UpdateResponse.FromString
+        )
+        self._call = generator.start(method)
         try:
             self.state = (await self._read()).turn
         except BaseException:
@@ -45,8 +49,8 @@ class UpdateCall:
     async def __aexit__(self, *exception: object) -> None:
         self.close()
 
-    async def send(self, request: pb.UpdateRequest) -> None:
-        """A message that has no answer."""
+    async def send(self, request: pb.UpdateRequest | bytes) -> None:
+        """A message that has no answer. It may be encoded already."""
         async with self._sending:
             await self._write(request)
 
@@ -74,7 +78,7 @@ class UpdateCall:
             await self._write(request)
             return await self._read()
 
-    async def _write(self, request: pb.UpdateRequest) -> None:
+    async def _write(self, request: pb.UpdateRequest | bytes) -> None:
         try:
             await self._finish(self._call.write(request))
         except asyncio.InvalidStateError:  # The call has ended, and reading raises its status.

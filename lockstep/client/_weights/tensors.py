@@ -1,4 +1,4 @@
-"""Turns a trainer's named tensors into messages, without importing torch or numpy."""
+"""Turns a trainer's named tensors into encoded messages, without importing torch or numpy."""
 
 import asyncio
 import reprlib
@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
+from lockstep._service.update_codec import CHUNK_BYTES, encode_chunk
 from lockstep.client._requests import checks
 from lockstep.errors import InvalidRequestError
 from lockstep.v1 import weights_pb2 as pb
@@ -14,7 +15,6 @@ from lockstep.v1 import weights_pb2 as pb
 NamedTensors: TypeAlias = Mapping[str, Any] | Iterable[tuple[str, Any]]
 """torch tensors on any device, or numpy arrays, as from `state_dict` or `named_parameters`."""
 
-_CHUNK_BYTES = 2**20
 _WANTED = "a folder's path, or (name, tensor) pairs such as model.named_parameters()"
 # From the names that torch and numpy share to those of safetensors.
 _DTYPES = MappingProxyType(
@@ -50,19 +50,15 @@ def pairs(tensors: NamedTensors) -> Iterator[object]:
     return iter(tensors.items() if isinstance(tensors, Mapping) else tensors)
 
 
-async def tensor_messages(
-    remaining: Iterator[object], served_dtype: str
-) -> AsyncIterator[pb.UpdateRequest]:
+async def tensor_messages(remaining: Iterator[object], served_dtype: str) -> AsyncIterator[bytes]:
     """One tensor at a time is taken from the iterator and copied to the host, in a thread.
 
     torch's float32 matrices are first rounded to `served_dtype`, as the generator would round them.
     """
     while tensor := await asyncio.to_thread(_next_on_host, remaining, served_dtype):
         header = pb.TensorChunk(name=tensor.name, dtype=tensor.dtype, shape=tensor.shape)
-        for start in range(0, max(len(tensor.data), 1), _CHUNK_BYTES):
-            request = pb.UpdateRequest(tensor=None if start else header)
-            request.tensor.data = bytes(tensor.data[start : start + _CHUNK_BYTES])
-            yield request
+        for start in range(0, max(len(tensor.data), 1), CHUNK_BYTES):
+            yield encode_chunk(tensor.data[start : start + CHUNK_BYTES], None if start else header)
         del tensor  # Else two would be on the host while the next is copied.
 
 

@@ -149,7 +149,7 @@ class Update:
         finally:
             self._close()
 
-    async def _send(self, message: pb.UpdateRequest) -> None:
+    async def _send(self, message: pb.UpdateRequest | bytes) -> None:
         await self._on_each(lambda call: call.send(message))
 
     async def _on_each(self, step: Callable[[UpdateCall], Awaitable[T]]) -> dict[UpdateCall, T]:

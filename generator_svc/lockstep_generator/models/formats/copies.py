@@ -32,7 +32,7 @@ class IncomingTensor:
         self.size, self._received = copy.numel() * sent.itemsize, 0
         self._partial = b""  # The first bytes of a value.
 
-    def add(self, data: bytes) -> None:
+    def add(self, data: bytes | memoryview) -> None:
         start, self._received = self._received, self._received + len(data)
         if self._received > self.size:
             self.check_complete()
