@@ -96,7 +96,7 @@ class WeightsUpdate:
         named = NamedCheckpoint.of_tensors(name, self._copies.tensors, scheme, target.dtype)
         stored = quantized_as_told(named, target.config, self._settings)
         self._checked = CheckedCheckpoint(stored)
-        target.check(self._checked)
+        self._checked.check(target.check)
         for key in sorted(named.unread - self._models.origin.unread):
             if not _NOT_WEIGHTS.search(key):
                 raise StartupError(f"In {name!r}, {key} is no weight of the served model.")
